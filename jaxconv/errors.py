@@ -1,0 +1,26 @@
+"""The one error that means "your input is wrong", as opposed to a fault of the library."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+
+class UserError(ValueError):
+    """Names a cause and a cure. Commands print it without a traceback and exit with status 2."""
+
+
+@contextmanager
+def reading(source: object, kind: str) -> Iterator[None]:
+    """Blame `source` for whatever goes wrong: parsers raise every kind of error on bad bytes."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        cause = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
+        raise UserError(f"{source}: cannot be read as {kind} ({cause})") from error
+
+
+def some(items: Sequence[object], limit: int = 5) -> str:
+    """The first few items, for a message."""
+    more = f" and {len(items) - limit:,} more" if len(items) > limit else ""
+    return ", ".join(map(str, items[:limit])) + more

@@ -1,0 +1,154 @@
+"""Whole tables of layers: running, walking, rewriting and storing them, branches included."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields, is_dataclass, replace
+from itertools import count, takewhile
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxconv.errors import UserError
+from jaxconv.models import layers as rows
+from jaxconv.models.layers import BatchNorm, Layer, MaxPool, Pass, ReLU, Shape, Sigmoid, Tanh
+
+Table = tuple[Layer, ...]
+
+
+@dataclass(frozen=True)
+class Branches(Layer):
+    """Runs several tables on one input, and joins their channels.
+
+    With a `loss_weight` they are auxiliary classifiers instead: the input passes through, and in
+    training their logits are sown into the `auxiliary` collection as (weight, logits).
+    """
+
+    name: str
+    tables: tuple[Table, ...]
+    loss_weight: float = 0.0
+
+    def output_shape(self, shape: Shape) -> Shape:
+        ends = [output_shape(table, shape) for table in self.tables]
+        if self.loss_weight:
+            return shape
+        if len({end[:-1] for end in ends}) > 1:
+            raise UserError(f"{self.name} cannot join maps of different sizes: {ends}")
+        return *ends[0][:-1], sum(end[-1] for end in ends)
+
+    def __call__(self, x: Array, run: Pass) -> Array:
+        if not self.loss_weight:
+            return jnp.concatenate([apply(table, x, run) for table in self.tables], -1)
+        if run.train or run.module.is_initializing():
+            for logits in [apply(table, x, run) for table in self.tables]:
+                if not run.module.is_initializing():
+                    run.module.sow("auxiliary", self.name, (self.loss_weight, logits))
+        return x
+
+
+def apply(table: Table, x: Array, run: Pass) -> Array:
+    order = list(table)
+    for i in range(len(order) - 1):
+        # The two commute, gradients included, and the pooled map is a quarter of the size.
+        if isinstance(order[i], ReLU) and isinstance(order[i + 1], MaxPool) and not run.plain:
+            order[i], order[i + 1] = order[i + 1], order[i]
+    for layer in order:
+        x = layer(x, run)
+    return x
+
+
+def name_of(layer: Layer) -> str:
+    return getattr(layer, "name", "") or type(layer).__name__
+
+
+class _TooSmall(UserError):
+    pass
+
+
+def output_shape(table: Table, shape: Shape) -> Shape:
+    for layer in table:
+        shape = layer.output_shape(shape)
+        if min(shape[:-1], default=1) < 1:
+            raise _TooSmall(name_of(layer))
+    return shape
+
+
+def least_size(table: Table, bands: int) -> int:
+    """The side of the smallest square image that leaves something for every layer."""
+
+    def fits(side: int) -> bool:
+        try:
+            return bool(output_shape(table, (side, side, bands)))
+        except _TooSmall:
+            return False
+
+    return next(filter(fits, count(1)))
+
+
+def check_input(table: Table, shape: Shape) -> None:
+    try:
+        output_shape(table, shape)
+    except _TooSmall as layer:
+        side = least_size(table, shape[2])
+        raise UserError(
+            f"an input of {shape[0]}x{shape[1]} leaves nothing after {layer}: "
+            f"this network needs at least {side}x{side}"
+        ) from None
+
+
+def walk(table: Table, shape: Shape) -> Iterator[tuple[Layer, Shape]]:
+    """Every layer with its input shape; a branching layer comes after its contents."""
+    for layer in table:
+        if isinstance(layer, Branches):
+            for branch in layer.tables:
+                yield from walk(branch, shape)
+        yield layer, shape
+        shape = layer.output_shape(shape)
+
+
+def flatten(table: Table) -> Iterator[Layer]:
+    for layer in table:
+        if isinstance(layer, Branches):
+            for branch in layer.tables:
+                yield from flatten(branch)
+        yield layer
+
+
+def rewrite(table: Table, change: Callable[[Layer], Layer]) -> Table:
+    return tuple(
+        replace(layer, tables=tuple(rewrite(branch, change) for branch in layer.tables))
+        if isinstance(layer, Branches)
+        else change(layer)
+        for layer in table
+    )
+
+
+def up_to(table: Table, name: str) -> Table:
+    """The layers through `name` and its activation (as a blob in Caffe), or none if absent."""
+    for i, layer in enumerate(table):
+        if getattr(layer, "name", None) == name:
+            in_place = (BatchNorm, ReLU, Tanh, Sigmoid)
+            return *table[: i + 1], *takewhile(lambda x: isinstance(x, in_place), table[i + 1 :])
+        for branch in layer.tables if isinstance(layer, Branches) else ():
+            if inner := up_to(branch, name):
+                return table[:i] + inner
+    return ()
+
+
+def to_json(value: Any) -> Any:
+    if is_dataclass(value):
+        settings = {field.name: to_json(getattr(value, field.name)) for field in fields(value)}
+        return {"type": type(value).__name__, **settings}
+    return [to_json(item) for item in value] if isinstance(value, tuple) else value
+
+
+def from_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        settings = {key: from_json(item) for key, item in value.items() if key != "type"}
+        return _STORED_TYPES[value["type"]](**settings)
+    return tuple(from_json(item) for item in value) if isinstance(value, list) else value
+
+
+_STORED_TYPES: dict[str, Any] = {
+    "Branches": Branches,
+    **{name: kind for name, kind in vars(rows).items() if is_dataclass(kind) and kind is not Pass},
+}

@@ -1,0 +1,12 @@
+"""Convolution, pooling and local response normalisation on NHWC arrays.
+
+Each operator has a plain definition (`plain=True`) and faster forms that give the same values and
+gradients. The form follows from the platform and the shapes.
+"""
+
+from jaxconv.ops.convolution import conv
+from jaxconv.ops.normalization import lrn
+from jaxconv.ops.pooling import avg_pool, max_pool
+from jaxconv.ops.windows import Padding
+
+__all__ = ["Padding", "avg_pool", "conv", "lrn", "max_pool"]

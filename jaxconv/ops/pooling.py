@@ -1,0 +1,85 @@
+"""Max and average pooling, with Caffe's rules for padding and ties."""
+
+from functools import partial, reduce
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxconv.ops.windows import NO_PADDING, Padding, pad_maps, window_slices
+
+
+def max_pool(
+    x: Array, size: int, stride: int, padding: Padding = NO_PADDING, plain: bool = False
+) -> Array:
+    """The maximum of each window. Padding never wins; the first maximum takes the gradient."""
+
+    def definition(x: Array) -> Array:
+        return lax.reduce_window(x, -np.inf, lax.max, *_window(size, stride, padding))
+
+    def on_cpu(x: Array) -> Array:
+        return _max_of_slices(x, x.shape[1:3], size, stride, padding)
+
+    return definition(x) if plain else lax.platform_dependent(x, cpu=on_cpu, default=definition)
+
+
+def avg_pool(x: Array, size: int, stride: int, padding: Padding = NO_PADDING) -> Array:
+    """The mean of each window.
+
+    The divisor counts zeros as far as the top and left padding reach on every side, and not the
+    further overhang that comes from rounding the output size up.
+    """
+
+    def covered(length: int, before: int, after: int) -> np.ndarray:
+        starts = np.arange(0, before + length + after - size + 1, stride)
+        return np.minimum(size, length + 2 * before - starts)
+
+    area = np.outer(covered(x.shape[1], *padding[0]), covered(x.shape[2], *padding[1]))
+    total = lax.reduce_window(x, 0.0, lax.add, *_window(size, stride, padding))
+    return total / jnp.asarray(area[None, :, :, None], x.dtype)
+
+
+def _window(size: int, stride: int, padding: Padding) -> tuple[tuple, tuple, tuple]:
+    return (1, size, size, 1), (1, stride, stride, 1), ((0, 0), *padding, (0, 0))
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3, 4))
+def _max_of_slices(x: Array, shape: tuple, size: int, stride: int, padding: Padding) -> Array:
+    return _forward(x, shape, size, stride, padding)[0]
+
+
+def _forward(
+    x: Array, shape: tuple, size: int, stride: int, padding: Padding
+) -> tuple[Array, Array]:
+    candidates = window_slices(pad_maps(x, padding, -np.inf), size, size, stride)
+    best = reduce(jnp.maximum, candidates)
+    winner = jnp.zeros(best.shape, np.min_scalar_type(size * size))
+    for place in reversed(range(size * size)):
+        winner = jnp.where(candidates[place] == best, place, winner)
+    return best, winner
+
+
+def _backward(
+    shape: tuple, size: int, stride: int, padding: Padding, winner: Array, dy: Array
+) -> tuple[Array]:
+    """Gather instead of scatter: each pixel asks the few windows over it whether it won."""
+    n, rows, columns, channels = dy.shape
+    reach = -(-size // stride)
+    phase = np.arange(stride)
+    dx = jnp.zeros((n, rows + reach - 1, stride, columns + reach - 1, stride, channels), dy.dtype)
+    for i, j in np.ndindex(reach, reach):
+        row, column = i * stride + phase[:, None], j * stride + phase
+        place = np.where((row < size) & (column < size), row * size + column, size * size)
+        shift = ((i, reach - 1 - i), (j, reach - 1 - j))
+        winners, values = (pad_maps(a, shift)[:, :, None, :, None] for a in (winner, dy))
+        dx += jnp.where(
+            winners == place.astype(winner.dtype)[None, None, :, None, :, None], values, 0
+        )
+    dx = dx.reshape(n, dx.shape[1] * stride, dx.shape[3] * stride, channels)
+    (top, _), (left, _) = padding
+    to_input = ((-top, top + shape[0] - dx.shape[1]), (-left, left + shape[1] - dx.shape[2]))
+    return (pad_maps(dx, to_input),)
+
+
+_max_of_slices.defvjp(_forward, _backward)

@@ -1,0 +1,37 @@
+"""Finding the devices, or making them on a machine without accelerators."""
+
+import os
+from contextlib import suppress
+
+import jax
+
+from jaxconv.errors import UserError
+
+# CPU devices share cores, so one may be minutes late for a collective; XLA allows it 40 seconds.
+_PATIENT_COLLECTIVES = (
+    "--xla_cpu_collective_call_warn_stuck_timeout_seconds=600 "
+    "--xla_cpu_collective_call_terminate_timeout_seconds=3600"
+)
+
+
+def find_devices(count: int | None = None, cpu_default: int = 1) -> list[jax.Device]:
+    """`count` devices, or all. CPU devices can be made only before JAX's first operation."""
+    if (wanted := count or cpu_default) > max(jax.config.jax_num_cpu_devices, 1):
+        with suppress(RuntimeError):  # JAX has started: the check below says what is there
+            jax.config.update("jax_num_cpu_devices", wanted)
+            os.environ["XLA_FLAGS"] = f"{_PATIENT_COLLECTIVES} {os.environ.get('XLA_FLAGS', '')}"
+    devices = jax.devices()
+    if count and count > len(devices):
+        cure = f"ask for at most {len(devices)}"
+        if devices[0].platform == "cpu":
+            cure = (
+                f"call jax.config.update('jax_num_cpu_devices', {count}) before JAX is first used"
+            )
+        raise UserError(f"{count} devices were asked for and JAX has {len(devices)}: {cure}")
+    return devices[:count]
+
+
+def computes_bfloat16(device: jax.Device) -> bool:
+    """TPUs do, and NVIDIA GPUs from Ampere on. XLA widens it to float32 on CPU, for no gain."""
+    capability = str(getattr(device, "compute_capability", "0")).partition(".")[0]
+    return device.platform == "tpu" or (capability.isdigit() and int(capability) >= 8)

@@ -1,0 +1,125 @@
+"""The layouts: one per-device function, launched on a mesh of data shards by towers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import flax.linen as nn
+import jax
+import numpy as np
+from jax import Array, lax
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxconv.errors import UserError
+from jaxconv.models import ConvNet
+from jaxconv.parallel import splitting
+from jaxconv.parallel.splitting import DATA, TOWER
+
+Tree = Any
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Trees keep their whole shapes in every layout; only the place of their parts differs.
+
+    Attributes:
+        model: the network that one device runs.
+        split_layers: the layers whose arrays are divided, by output channel, over `split_axis`.
+    """
+
+    name: str
+    mesh: Mesh
+    model: nn.Module
+    split_layers: frozenset[str] = frozenset()
+    split_axis: str = TOWER
+
+    @classmethod
+    def create(cls, name: str, model: nn.Module, devices: Sequence[jax.Device]) -> "Layout":
+        def mesh(towers: int) -> Mesh:
+            return Mesh(np.array(devices).reshape(-1, towers), (DATA, TOWER))
+
+        if name in ("data", "pmap"):
+            return cls(name, mesh(1), model)
+        if not isinstance(model, ConvNet):
+            raise UserError(f"the {name} layout needs a table of layers: use --parallel data")
+        layers, names = splitting.towers(model.layers)
+        if len(devices) == 1:
+            return cls("data", mesh(1), model)
+        if (count := len(devices)) % 2:
+            raise UserError(f"towers need pairs of devices: use {count - 1} or {count + 1}")
+        return cls(name, mesh(2), model.clone(layers=layers), names)
+
+    @property
+    def shards(self) -> int:
+        """Into how many parts a batch is cut."""
+        return self.mesh.shape[DATA]
+
+    def specs(self, tree: Tree) -> Tree:
+        def spec(path: tuple, leaf: Array) -> P:
+            is_split = self._is_split(path) and leaf.ndim > 0
+            return P(*[None] * (leaf.ndim - 1), self.split_axis) if is_split else P()
+
+        return jax.tree.map_with_path(spec, tree)
+
+    def shardings(self, tree: Tree) -> Tree:
+        return jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), self.specs(tree))
+
+    def place(self, tree: Tree) -> Tree:
+        return jax.device_put(tree, self.shardings(tree))
+
+    def place_batch(self, batch: Tree) -> Tree:
+        return jax.device_put(batch, NamedSharding(self.mesh, P(DATA)))
+
+    def sum_gradients(self, gradients: Tree) -> Tree:
+        """Inside a step: from each device's gradient of its own loss to that of the mean loss."""
+
+        def total(path: tuple, gradient: Array) -> Array:
+            if self._is_split(path) and self.split_axis == DATA:
+                return gradient / self.shards
+            # Both towers compute the same loss, so the crossings carry its gradient back twice.
+            copies = self.mesh.shape[TOWER] if self._is_split(path) else 1
+            return lax.pmean(gradient, DATA) / copies
+
+        return jax.tree.map_with_path(total, gradients)
+
+    def sum_leaves(self, values: Tree) -> Array:
+        """Inside a step: the sum of one number per parameter, each taken on this device's part."""
+        leaves = jax.tree.leaves_with_path(values)
+        whole = sum(value for path, value in leaves if not self._is_split(path))
+        parts = [value for path, value in leaves if self._is_split(path)]
+        return whole + (lax.psum(sum(parts), self.split_axis) if parts else 0)
+
+    def launch_step(self, step: Callable, state: Tree) -> Callable:
+        """Compile `step(state, shared, batch) -> (state, metrics)`, donating the state."""
+        if self.name != "pmap":
+            specs = self.specs(state)
+            return jax.jit(self._map(step, (specs, P(), P(DATA)), (specs, P())), donate_argnums=0)
+        mapped = jax.pmap(
+            step,
+            DATA,
+            in_axes=(None, None, 0),
+            out_axes=None,
+            devices=list(self.mesh.devices.flat),
+            donate_argnums=0,
+        )
+
+        def launch(state: Tree, shared: Tree, batch: Tree) -> Tree:
+            by_device = jax.tree.map(lambda x: x.reshape(self.shards, -1, *x.shape[1:]), batch)
+            return mapped(state, shared, by_device)
+
+        return launch
+
+    def launch_forward(self, forward: Callable, variables: Tree) -> Callable:
+        """Compile `forward(variables, batch) -> rows`; every device gets all the rows."""
+        mapped = self._map(forward, (self.specs(variables), P(DATA)), P(DATA))
+        return jax.jit(mapped, out_shardings=NamedSharding(self.mesh, P()))
+
+    def _map(self, function: Callable, inputs: tuple, outputs: Any) -> Callable:
+        # Unchecked, collectives transpose as under pmap, so one step serves both launchers.
+        return jax.shard_map(
+            function, mesh=self.mesh, in_specs=inputs, out_specs=outputs, check_vma=False
+        )
+
+    def _is_split(self, path: tuple) -> bool:
+        return len(path) > 1 and getattr(path[-2], "key", None) in self.split_layers

@@ -1,0 +1,23 @@
+import os
+from pathlib import Path
+
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_default_matmul_precision", "highest")
+# The tests compile many tiny programs and run each once or twice.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 " + os.environ.get("XLA_FLAGS", "")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if "JAXCONV_TEST_DATA" not in os.environ:
+        pytest.skip("JAXCONV_TEST_DATA is not set")
+    return Path(os.environ["JAXCONV_TEST_DATA"])
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["JAXCONV_CACHE"] = str(tmp_path_factory.mktemp("cache"))

@@ -1,0 +1,86 @@
+"""The tuned forms in float32 against the plain definitions in float64, and those against loops."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxconv import ops
+from jaxconv.ops import convolution
+from tests.helpers import assert_close
+
+
+def check_against_definition(operator, *inputs, tolerance=2e-5):
+    def value_and_gradients(plain, *arrays):
+        y, pull_back = jax.vjp(partial(operator, plain=plain), *arrays)
+        return y, pull_back(np.random.default_rng(0).normal(size=y.shape).astype(y.dtype))
+
+    inputs = [x.astype(np.float32) for x in inputs]
+    run = jax.jit(value_and_gradients, static_argnums=0)
+    with jax.enable_x64():
+        expected = jax.device_get(run(True, *(x.astype(np.float64) for x in inputs)))
+    assert_close(run(False, *inputs), expected, tolerance)
+
+
+def random_padding(rng, most):
+    return tuple(map(tuple, rng.integers(0, most + 1, (2, 2)).tolist()))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_convolution(seed, monkeypatch):
+    monkeypatch.setattr(convolution, "PATCH_BYTES", 20_000)
+    rng = np.random.default_rng(seed)
+    rows, columns, stride, groups = rng.integers(1, [8, 8, 5, 4]).tolist()
+    x = rng.normal(size=(rng.integers(1, 8), *rng.integers(7, 18, 2), groups * rng.integers(1, 5)))
+    kernel = rng.normal(size=(rows, columns, x.shape[3] // groups, groups * rng.integers(1, 5)))
+    conv = partial(ops.conv, stride=stride, padding=random_padding(rng, 3), groups=groups)
+    check_against_definition(conv, x, kernel)
+
+
+def test_convolution_is_grouped_cross_correlation():
+    rng = np.random.default_rng(0)
+    x, kernel = rng.normal(size=(1, 7, 7, 4)), rng.normal(size=(3, 3, 2, 6))
+    expected = np.zeros((1, 3, 3, 6))
+    for i, j, out in np.ndindex(3, 3, 6):
+        window = x[0, 2 * i : 2 * i + 3, 2 * j : 2 * j + 3, out // 3 * 2 :][..., :2]
+        expected[0, i, j, out] = (window * kernel[..., out]).sum()
+    assert_close(ops.conv(jnp.array(x), jnp.array(kernel), stride=2, groups=2), expected)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_max_pool(seed):
+    rng = np.random.default_rng(seed)
+    size, stride = rng.integers(1, [6, 4]).tolist()
+    x = rng.normal(size=(2, *rng.integers(5, 14, 2), 3)) - 1
+    pool = partial(ops.max_pool, size=size, stride=stride, padding=random_padding(rng, size - 1))
+    check_against_definition(pool, x)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_first_maximum_takes_the_whole_gradient(size):
+    gradient = jax.grad(lambda x: ops.max_pool(x, size, 2).sum())(jnp.ones((1, 5, 5, 1)))
+    expected = np.zeros((5, 5))
+    expected[:4:2, :4:2] = 1
+    np.testing.assert_array_equal(gradient[0, :, :, 0], expected)
+
+
+def test_average_counts_padding_but_not_overhang_as_caffe_does():
+    pooled = ops.avg_pool(jnp.ones((1, 4, 4, 1)), 3, 2, ((1, 2), (1, 2)))
+    assert_close(np.diag(pooled[0, :, :, 0]), np.array([4 / 9, 1, 1 / 4]))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_lrn(seed):
+    rng = np.random.default_rng(seed)
+    size, groups, channels = rng.integers(1, [7, 4, 9]).tolist()
+    lrn = partial(ops.lrn, size=size, scale=0.01, beta=[0.75, 0.6][seed % 2], k=2, groups=groups)
+    check_against_definition(lrn, 10 * rng.normal(size=(2, 3, 4, groups * channels)))
+
+
+def test_lrn_is_the_papers_formula_inside_each_tower():
+    x = 50 * np.random.default_rng(0).normal(size=(2, 6))
+    total = np.array([[(t[max(c - 2, 0) : c + 3] ** 2).sum() for c in range(6)] for t in x])
+    actual = ops.lrn(jnp.array(x).reshape(1, 1, 1, 12), 5, 1e-4, 0.75, 2, groups=2)
+    assert_close(actual.reshape(2, 6), x / (2 + 1e-4 * total) ** 0.75)
