@@ -173,7 +173,7 @@ class BatchNorm(Trainable):
             lambda: {"mean": jnp.zeros(channels, "f4"), "var": jnp.ones(channels, "f4")},
         )
         mean, var = running.value["mean"], running.value["var"]
-        if run.train:
+        if run.train and any(self.lr_mult):  # a frozen layer keeps its statistics too
             rows = x.reshape(-1, channels).astype(jnp.promote_types(x.dtype, jnp.float32))
             mean, square, count = rows.mean(0), (rows * rows).mean(0), len(rows)
             if run.batch_axis:

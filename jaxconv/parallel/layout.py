@@ -55,6 +55,10 @@ class Layout:
         """Into how many parts a batch is cut."""
         return self.mesh.shape[DATA]
 
+    @property
+    def platform(self) -> str:
+        return str(self.mesh.devices.flat[0].platform)
+
     def specs(self, tree: Tree) -> Tree:
         def spec(path: tuple, leaf: Array) -> P:
             is_split = self._is_split(path) and leaf.ndim > 0
@@ -68,8 +72,9 @@ class Layout:
     def place(self, tree: Tree) -> Tree:
         return jax.device_put(tree, self.shardings(tree))
 
-    def place_batch(self, batch: Tree) -> Tree:
-        return jax.device_put(batch, NamedSharding(self.mesh, P(DATA)))
+    def load_batch(self, load: Callable[[np.ndarray], Tree], indices: np.ndarray) -> Tree:
+        """Spread `load(indices)` over the data shards."""
+        return jax.device_put(load(indices), NamedSharding(self.mesh, P(DATA)))
 
     def sum_gradients(self, gradients: Tree) -> Tree:
         """Inside a step: from each device's gradient of its own loss to that of the mean loss."""
@@ -90,11 +95,15 @@ class Layout:
         parts = [value for path, value in leaves if self._is_split(path)]
         return whole + (lax.psum(sum(parts), self.split_axis) if parts else 0)
 
-    def launch_step(self, step: Callable, state: Tree) -> Callable:
+    def launch_step(self, step: Callable, state: Tree, deterministic: bool = False) -> Callable:
         """Compile `step(state, shared, batch) -> (state, metrics)`, donating the state."""
+        options = {"xla_gpu_deterministic_ops": True} if deterministic else None
         if self.name != "pmap":
             specs = self.specs(state)
-            return jax.jit(self._map(step, (specs, P(), P(DATA)), (specs, P())), donate_argnums=0)
+            on_mesh = self._map(step, (specs, P(), P(DATA)), (specs, P()))
+            return jax.jit(on_mesh, donate_argnums=0, compiler_options=options)
+        if deterministic and self.platform == "gpu":
+            raise UserError("jax.pmap takes no compiler options: use --parallel data")
         mapped = jax.pmap(
             step,
             DATA,
@@ -110,10 +119,13 @@ class Layout:
 
         return launch
 
-    def launch_forward(self, forward: Callable, variables: Tree) -> Callable:
+    def launch_forward(self, forward: Callable) -> Callable:
         """Compile `forward(variables, batch) -> rows`; every device gets all the rows."""
-        mapped = self._map(forward, (self.specs(variables), P(DATA)), P(DATA))
-        return jax.jit(mapped, out_shardings=NamedSharding(self.mesh, P()))
+
+        def on_mesh(variables: Tree, batch: Tree) -> Array:
+            return self._map(forward, (self.specs(variables), P(DATA)), P(DATA))(variables, batch)
+
+        return jax.jit(on_mesh, out_shardings=NamedSharding(self.mesh, P()))
 
     def _map(self, function: Callable, inputs: tuple, outputs: Any) -> Callable:
         # Unchecked, collectives transpose as under pmap, so one step serves both launchers.

@@ -1,0 +1,1 @@
+"""The published studies, each a short module to run with `python -m`."""

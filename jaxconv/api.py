@@ -1,0 +1,129 @@
+"""`fit`, `load` and `evaluate`: where names and paths become models, data sets and runs."""
+
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import flax.linen as nn
+import numpy as np
+
+from jaxconv import models
+from jaxconv.classifier import DESCRIPTION, Classifier
+from jaxconv.console import note
+from jaxconv.data import Dataset, open_dataset
+from jaxconv.data.sources import Data
+from jaxconv.errors import UserError
+from jaxconv.evaluation import scoring
+from jaxconv.evaluation.metrics import Evaluation
+from jaxconv.files import read_json, write_json
+from jaxconv.models import ConvNet
+from jaxconv.parallel.devices import find_devices
+from jaxconv.training.config import TrainConfig
+
+Source = str | Path | Classifier
+
+
+def fit(
+    model: nn.Module | str,
+    data: Data,
+    config: TrainConfig | None = None,
+    out: str | Path | None = None,
+    val: Data | None = None,
+) -> Classifier:
+    """Train, or resume the run in `out`. Without `out` nothing is kept on disk.
+
+    Args:
+        model: a model's name, a `ConvNet` (its last layer is sized to the data's classes), or any
+            Linen module that maps NHWC images to logits.
+        val: validation data, in place of any that `data` has.
+    """
+    from jaxconv.training.examples import check_trainable
+    from jaxconv.training.run import run  # orbax takes a second to import
+
+    config = config or TrainConfig()
+    if config.folds and not config.fold:
+        raise UserError("fit trains one model: give `fold` too, or call jaxconv.cross_validate")
+    devices = find_devices(config.devices, cpu_default=2 if config.parallel == "towers" else 1)
+    network = models.by_name(model) if isinstance(model, str) else model
+    dataset = open_dataset(data)
+    check_trainable(dataset)
+    if val is not None:
+        dataset = _with_validation(dataset, open_dataset(val))
+    if isinstance(network, ConvNet):
+        network = network.with_classes(len(dataset.classes))
+    with ExitStack() as stack:
+        folder = Path(out or stack.enter_context(tempfile.TemporaryDirectory())).expanduser()
+        if (root := dataset.class_folders) and folder.resolve().is_relative_to(root.resolve()):
+            raise UserError(f"{folder} would be read as a class of {root}: put --out elsewhere")
+        return run(network, dataset, config, folder, devices)
+
+
+def cross_validate(
+    model: nn.Module | str, data: Data, config: TrainConfig, out: str | Path
+) -> dict[str, Any]:
+    """Train each of `config.folds` folds of the training images in a subfolder of `out`."""
+    from jaxconv.training.folder import check_unused
+
+    if not config.folds:
+        raise UserError("cross-validation needs the number of folds")
+    out, dataset, summaries = Path(out), open_dataset(data), []
+    if not (out / "fold1").exists():
+        check_unused(out)
+    for fold in range(1, config.folds + 1):
+        note(f"Fold {fold} of {config.folds}")
+        fit(model, dataset, replace(config, fold=fold), out / f"fold{fold}")
+        summaries.append(read_json(out / f"fold{fold}/summary.json"))
+    counts, top1 = [x["count"] for x in summaries], [x["top1"] for x in summaries]
+    summary = {
+        "split": f"{config.folds} folds of train",
+        "count": sum(counts),
+        **{
+            key: np.average([x[key] for x in summaries], weights=counts) for key in ("top1", "top5")
+        },
+        "top1_by_fold": top1,
+        "top1_deviation": np.std(top1, ddof=1),
+    }
+    write_json(out / "summary.json", summary)
+    print(f"top-1 {summary['top1']:.2%}, deviation {summary['top1_deviation']:.2%} between folds")
+    return summary
+
+
+def load(source: Source, model: nn.Module | None = None) -> Classifier:
+    """Open a run or a model folder. Weights of a user's own module need that `model`."""
+    if isinstance(source, Classifier):
+        return source
+    path = Path(source).expanduser()
+    for folder in (path, path / "model"):
+        if (folder / DESCRIPTION).exists():
+            return Classifier.open(folder, model)
+    if (path / "checkpoints").exists():
+        raise UserError(f"{path} has not finished: run its training command again")
+    if (path / "fold1").exists():
+        raise UserError(f"{path} holds a model for each fold: give one, such as {path / 'fold1'}")
+    problem = f"it holds no {DESCRIPTION}" if path.exists() else "no such file or folder"
+    raise UserError(f"{path} is not a run or a model: {problem}")
+
+
+def evaluate(
+    classifiers: Source | Sequence[Source],
+    data: Data,
+    *,
+    split: str | None = None,
+    crops: int = 1,
+    batch_size: int | None = None,
+) -> Evaluation:
+    """Score a classifier, or the mean probabilities of several, on test or else validation."""
+    members = [load(x) for x in ([classifiers] if isinstance(classifiers, Source) else classifiers)]
+    name, images = scoring.split_to_score(members, open_dataset(data), split)
+    return scoring.score(members, images, name, crops, batch_size)
+
+
+def _with_validation(dataset: Dataset, other: Dataset) -> Dataset:
+    if "val" not in other.splits and len(other.splits) > 1:
+        raise UserError(f"{other.source} has several splits and none for validation: give one")
+    part = "val" if "val" in other.splits else other.scored
+    val = other.labelled_as(part, dataset.classes, "train")
+    return replace(dataset, splits=dataset.splits | {"val": val})

@@ -1,0 +1,137 @@
+"""A trained network with everything that it needs to be used, and its stored form."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, unquote
+
+import flax.linen as nn
+import jax
+import numpy as np
+import safetensors.numpy
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from jaxconv import inference
+from jaxconv.data.images import Images
+from jaxconv.data.inputs import Inputs, open_inputs
+from jaxconv.data.loader import Loader
+from jaxconv.data.preprocessing import Preprocessing
+from jaxconv.errors import UserError, reading
+from jaxconv.files import read_json, replacing, write_json
+from jaxconv.models import ConvNet, table
+from jaxconv.models.calling import Variables, abstract_variables
+from jaxconv.parallel.layout import Layout
+
+DESCRIPTION, WEIGHTS = "model.json", "weights.safetensors"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Classifier:
+    """Architecture, weights, preprocessing and class names.
+
+    Attributes:
+        held_out: if validation images were taken out of the training data, a digest of that data's
+            `listing` and their `indices` in it.
+    """
+
+    model: nn.Module
+    variables: Variables
+    preprocessing: Preprocessing
+    classes: list[str]
+    held_out: dict[str, Any] | None = None
+
+    def __repr__(self) -> str:
+        return f"Classifier({len(self.classes)} classes, input {self.preprocessing.input_shape})"
+
+    def predict(self, inputs: Inputs, crops: int = 1, batch_size: int | None = None) -> np.ndarray:
+        """(N, classes) probabilities for files, folders or arrays, in the order given."""
+        batches = self.log_probabilities(open_inputs(inputs), crops, batch_size)
+        return np.exp(np.concatenate([np.empty((0, len(self.classes)), "f4"), *batches]))
+
+    def log_probabilities(
+        self, images: Images, crops: int = 1, batch_size: int | None = None
+    ) -> Iterator[np.ndarray]:
+        if crops not in self._compiled:
+            outputs = inference.outputs_of(self._layout, self.preprocessing)
+            forward = inference.log_probabilities_of(outputs, crops)
+            self._compiled[crops] = self._layout.launch_forward(forward)
+        loader = Loader(images, self.preprocessing)
+        return inference.stream(
+            self._compiled[crops], self._placed, loader, self._layout, batch_size
+        )
+
+    @cached_property
+    def _layout(self) -> Layout:
+        return Layout.create("data", self.model, jax.local_devices())
+
+    @cached_property
+    def _placed(self) -> Variables:
+        return self._layout.place(self.variables)
+
+    @cached_property
+    def _compiled(self) -> dict[int, Callable]:
+        return {}
+
+    def save(self, folder: str | Path) -> None:
+        folder = Path(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        arrays = {
+            "/".join(quote(part, safe="") for part in path): np.asarray(value, order="C")
+            for path, value in flatten_dict(self.variables).items()
+        }
+        if self.preprocessing.mean_image is not None:
+            arrays["mean_image"] = np.ascontiguousarray(self.preprocessing.mean_image)
+        with replacing(folder / WEIGHTS) as partial:
+            partial.write_bytes(safetensors.numpy.save(arrays))
+        description = {
+            "classes": self.classes,
+            "preprocessing": self.preprocessing.to_json(),
+            "network": describe(self.model),
+            "held_out": self.held_out,
+        }
+        write_json(folder / DESCRIPTION, description)
+
+    @classmethod
+    def open(cls, folder: Path, model: nn.Module | None = None) -> "Classifier":
+        """`model` is needed for a user's own module, whose code is not stored."""
+        stored = read_json(folder / DESCRIPTION)
+        with reading(folder / WEIGHTS, "weights"):
+            arrays = safetensors.numpy.load_file(folder / WEIGHTS)
+        with reading(folder / DESCRIPTION, "a model's description"):
+            preprocessing = Preprocessing.from_json(
+                stored["preprocessing"], arrays.pop("mean_image", None)
+            )
+            network, classes = stored["network"], list(stored["classes"])
+            if model is None and "module" in network:
+                raise UserError(
+                    f"{folder} holds weights for your own module {network['module']}: "
+                    "open it in Python with jaxconv.load(path, model=your_module)"
+                )
+            model = model or ConvNet(table.from_json(network["layers"]), network["image_size"])
+            expected = abstract_variables(model, preprocessing.input_shape)
+        variables = unflatten_dict(
+            {tuple(map(unquote, k.split("/"))): v for k, v in arrays.items()}
+        )
+        check_shapes(variables, expected, folder / WEIGHTS)
+        return cls(model, variables, preprocessing, classes, stored.get("held_out"))
+
+
+def describe(model: nn.Module) -> dict[str, Any]:
+    if isinstance(model, ConvNet):
+        return {"image_size": model.image_size, "layers": table.to_json(model.layers)}
+    return {"module": type(model).__qualname__}
+
+
+def check_shapes(found: Variables, expected: Variables, source: object) -> None:
+    def shapes(variables: Variables) -> dict[str, Sequence[int]]:
+        return {name: value.shape for name, value in flatten_dict(variables, sep="/").items()}
+
+    has, needs = shapes(found), shapes(expected)
+    for name in {**needs, **has}:
+        if has.get(name) != needs.get(name):
+            raise UserError(
+                f"{source} does not fit the network: for {name} it has {has.get(name, 'nothing')} "
+                f"and the network needs {needs.get(name, 'nothing')}"
+            )

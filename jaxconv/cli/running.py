@@ -1,0 +1,49 @@
+"""A function as a command: flags from its signature, and short messages for what goes wrong."""
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+
+import tyro
+
+from jaxconv.console import note
+from jaxconv.errors import UserError
+from jaxconv.training.config import CommonConfig, TrainConfig
+
+
+def run_command(
+    command: Callable[..., object], args: Sequence[str] | None = None, prog: str | None = None
+) -> None:
+    args = list(sys.argv[1:] if args is None else args)
+    if "--help-all" in args:
+        args = ["--help"]
+    elif {"-h", "--help"} & set(args):
+        _hide_rare_settings(command)
+    try:
+        tyro.cli(
+            command,
+            prog=prog,
+            args=args,
+            config=(tyro.conf.OmitArgPrefixes, tyro.conf.FlagCreatePairsOff),
+        )
+    except UserError as error:
+        _fail(f"error: {error}", 2)
+    except BrokenPipeError:  # the reader, such as `head`, has all it wants
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        _fail(
+            f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}", 1
+        )
+    except KeyboardInterrupt as interrupt:
+        _fail(str(interrupt) or "Stopped.", getattr(interrupt, "status", 130))
+
+
+def _hide_rare_settings(command: Callable[..., object]) -> None:
+    for name, kind in command.__annotations__.items():
+        if kind is TrainConfig:
+            command.__annotations__[name] = CommonConfig
+
+
+def _fail(message: str, status: int) -> None:
+    note(message)
+    sys.exit(status)

@@ -1,0 +1,45 @@
+"""Notes and progress, on standard error: a bar in a terminal or notebook, plain lines in a pipe."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+SECONDS_BETWEEN_LINES = 10
+
+
+def note(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def progress(title: str, total: int, start: int = 0) -> Iterator[Callable[..., None]]:
+    """Yields `update(done, detail="")`."""
+    console = Console(stderr=True)
+    live = console.is_terminal or console.is_jupyter
+    columns = TextColumn(title), BarColumn(20), TextColumn("{task.description}", markup=False)
+    with Progress(*columns, console=console, transient=True, disable=not live) as bar:
+        task = bar.add_task("", total=total, completed=start)
+        first: tuple[float, int] | None = None
+        shown = time.monotonic()
+
+        def update(done: int, detail: str = "") -> None:
+            nonlocal first, shown
+            now = time.monotonic()
+            first = first or (now, done)  # the first piece of work includes compiling
+            if now - shown < (0.1 if live else SECONDS_BETWEEN_LINES):
+                return
+            shown, parts = now, [f"{done:,}/{total:,}", detail]
+            if done > first[1]:
+                left = (total - done) * (now - first[0]) / (done - first[1])
+                parts.append(f"{timedelta(seconds=round(left))} left")
+            text = "  ".join(filter(None, parts))
+            bar.update(task, completed=done, description=text)
+            if not live:
+                note(f"{title} {text}")
+
+        yield update

@@ -1,0 +1,51 @@
+"""Which examples make up a batch, and loading batches ahead of their use."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache, lru_cache
+from typing import TypeVar
+
+import numpy as np
+
+T, U = TypeVar("T"), TypeVar("U")
+
+
+def training_batch(seed: int, step: int, size: int, examples: int) -> np.ndarray:
+    """Indices from an endless stream of shuffled epochs. Only the arguments decide them."""
+    epochs, places = np.divmod(step * size + np.arange(size), examples)
+    spanned = range(epochs[0], epochs[-1] + 1)
+    return np.concatenate([_order(seed, e, examples)[places[epochs == e]] for e in spanned])
+
+
+@lru_cache(2)
+def _order(seed: int, epoch: int, examples: int) -> np.ndarray:
+    # NumPy promises never to change RandomState's stream, so a run resumes on any version.
+    return np.random.RandomState([seed, epoch]).permutation(examples)
+
+
+def in_order(count: int, size: int) -> Iterator[np.ndarray]:
+    return (np.arange(start, min(start + size, count)) for start in range(0, count, size))
+
+
+def prefetched(load: Callable[[T], U], items: Iterable[T], ahead: int = 2) -> Iterator[U]:
+    """`map(load, items)`, run a little ahead in a background thread."""
+    pool = ThreadPoolExecutor(1, "jaxconv-prefetch")
+    pending: deque[Future[U]] = deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(load, item))
+            if len(pending) > ahead:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+@cache
+def decoders() -> ThreadPoolExecutor:
+    """A thread for each core that this process may use. The image codecs release the GIL."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return ThreadPoolExecutor(cores, "jaxconv-decode")

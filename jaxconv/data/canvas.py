@@ -1,0 +1,140 @@
+"""The host's half of preprocessing: any picture to fixed bands, depth and size."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from PIL import Image
+
+from jaxconv.data.bands import ENTROPY, Bands
+from jaxconv.data.decoding import Hints, Picture
+from jaxconv.data.images import Images
+from jaxconv.errors import UserError
+
+Size = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Canvas:
+    """The form in which pixels are cached and sent to the device.
+
+    Attributes:
+        size: height and width.
+        depth: `uint8`, `uint16`, `int16` or `float32`.
+        fit: `crop` scales the picture until it covers the canvas and takes the middle; `warp`
+            stretches it.
+    """
+
+    bands: Bands
+    size: Size
+    depth: str = "uint8"
+    fit: Literal["crop", "warp"] = "crop"
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return *self.size, len(self.bands.names)
+
+    @property
+    def hints(self) -> Hints:
+        return Hints(side=max(self.size), bands=self.bands.in_file)
+
+    def paint(self, picture: Picture, name: str, fill: Sequence[float] | None) -> np.ndarray:
+        """Missing pixels take each band's `fill`; without one they are NaN in a float32 result."""
+        try:
+            pixels = self._convert(picture.pixels, picture.nodata, fill)
+        except ValueError as error:
+            raise UserError(f"{name}: {error}") from error
+        return self.bands.add_computed(resize(pixels, self.size, self.fit))
+
+    def paint_all(
+        self, images: Images, indices: np.ndarray, fill: Sequence[float] | None
+    ) -> np.ndarray | None:
+        """Many canvases at once, for pictures in memory that already have the size."""
+        first = images.stack(indices[:1])
+        if first is None or first.shape[1:3] != self.size or ENTROPY in self.bands.sources:
+            return None
+        try:
+            return self._convert(np.asarray(images.stack(indices)), None, fill)
+        except ValueError:
+            return None  # one by one, the picture at fault is named
+
+    def _convert(
+        self, pixels: np.ndarray, nodata: float | None, fill: Sequence[float] | None
+    ) -> np.ndarray:
+        pixels = self.bands.select(pixels)
+        missing = missing_pixels(pixels, nodata)
+        if missing is None:
+            return _to_depth(pixels, self.depth)
+        pixels = _to_depth(np.where(missing, 0, pixels), self.depth)
+        if fill is None:
+            return np.where(missing, np.nan, pixels.astype(np.float32))
+        values = np.array(
+            [x for x, s in zip(fill, self.bands.sources, strict=True) if s != ENTROPY]
+        )
+        return np.where(missing, _rounded(values, pixels.dtype), pixels)
+
+
+def missing_pixels(pixels: np.ndarray, nodata: float | None) -> np.ndarray | None:
+    missing = ~np.isfinite(pixels) if pixels.dtype.kind == "f" else np.False_
+    if nodata is not None:
+        missing = missing | (pixels == nodata)
+    return np.asarray(missing) if missing.any() else None
+
+
+def depth_of(dtype: np.dtype) -> str:
+    return dtype.name if dtype.name in ("uint8", "uint16", "int16") else "float32"
+
+
+def covering(shape: tuple[int, ...], size: Size) -> Size:
+    """The size at which a picture just covers `size`, rounded down as torchvision does."""
+    height, width = shape[:2]
+    if size[0] * width >= size[1] * height:
+        return size[0], size[0] * width // height
+    return size[1] * height // width, size[1]
+
+
+def resize(pixels: np.ndarray, size: Size, fit: str = "crop") -> np.ndarray:
+    """Bilinear, with antialiasing."""
+    height, width, bands = pixels.shape
+    rows, columns = covering(pixels.shape, size) if fit == "crop" else size
+    top, left = round((rows - size[0]) / 2), round((columns - size[1]) / 2)
+    if (rows, columns) == (height, width):
+        return pixels[top : top + size[0], left : left + size[1]]
+    box = (
+        left * width / columns,
+        top * height / rows,
+        (left + size[1]) * width / columns,
+        (top + size[0]) * height / rows,
+    )
+
+    def resized(plane: np.ndarray) -> np.ndarray:
+        return np.asarray(Image.fromarray(plane).resize(size[::-1], Image.Resampling.BILINEAR, box))
+
+    if pixels.dtype == np.uint8 and bands == 3:
+        return resized(pixels)
+    planes = np.moveaxis(pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32), 2, 0)
+    return _rounded(np.stack([resized(plane) for plane in planes], 2), pixels.dtype)
+
+
+def _rounded(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    return (values if dtype.kind == "f" else values.round()).astype(dtype)
+
+
+def _to_depth(pixels: np.ndarray, depth: str) -> np.ndarray:
+    """Convert where the meaning of the values is certain, and refuse where it is not."""
+    found = depth_of(pixels.dtype)
+    if found == depth:
+        return pixels.astype(depth, copy=False)
+    if (found, depth) == ("uint16", "uint8"):
+        return (pixels / np.float32(257)).round().astype(np.uint8)
+    low, high = pixels.min(), pixels.max()
+    if found != "uint8" and depth != "float32":
+        fits = np.iinfo(depth).min <= low and high <= np.iinfo(depth).max
+        whole = (pixels % 1 == 0).all()
+        if fits and (whole or (depth == "uint8" and high > 1)):
+            return pixels.round().astype(depth)
+    raise ValueError(
+        f"it holds {pixels.dtype} values from {low:g} to {high:g} where {depth} is expected: "
+        f"convert it to {depth} on the scale of the training images"
+    )

@@ -1,0 +1,157 @@
+"""The random-access interface behind every source, and its few forms."""
+
+# ruff: noqa: PTH100, PTH116, PTH118 (pathlib is several times slower on a million files)
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import count, takewhile
+from pathlib import Path
+
+import numpy as np
+
+from jaxconv.data.decoding import Hints, Picture, read_bytes, read_file
+from jaxconv.errors import UserError
+
+
+class Images(ABC):
+    """Numbered pictures that any thread may read in any order."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def name(self, index: int) -> str:
+        """What a user would call the picture, wherever the data set has been moved to."""
+
+    @abstractmethod
+    def read(self, index: int, hints: Hints) -> Picture: ...
+
+    def stamp(self, index: int) -> str | None:
+        """Text that changes whenever the picture does; None if nothing may be remembered of it."""
+        return None
+
+    def stack(self, indices: np.ndarray) -> np.ndarray | None:
+        """Many pictures at once, if they are in memory."""
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class Arrays(Images):
+    pixels: np.ndarray | Sequence[np.ndarray]
+    source: str = "array"
+
+    def __len__(self) -> int:
+        return len(self.pixels)
+
+    def name(self, index: int) -> str:
+        return f"{self.source}[{index}]"
+
+    def read(self, index: int, hints: Hints) -> Picture:
+        return Picture(np.atleast_3d(self.pixels[index]))
+
+    def stack(self, indices: np.ndarray) -> np.ndarray | None:
+        return self.pixels[indices] if isinstance(self.pixels, np.ndarray) else None
+
+
+@dataclass(frozen=True, eq=False)
+class Files(Images):
+    """Image files under `root`. Files `a.jpg_0`, `a.jpg_1`, ... hold further bands of `a.jpg`.
+
+    Attributes:
+        listed: the list file that names them, and each one's line in it.
+    """
+
+    root: Path
+    paths: Sequence[str]
+    listed: tuple[Path, Sequence[int]] | None = None
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def name(self, index: int) -> str:
+        return self.paths[index]
+
+    def read(self, index: int, hints: Hints) -> Picture:
+        main, *extras = map(Path, self._parts(index))
+        try:
+            picture = read_file(main, Hints() if extras else hints)
+        except UserError as error:
+            if not self.listed:
+                raise
+            raise UserError(f"{self.listed[0]}, line {self.listed[1][index]}: {error}") from error
+        for path in extras:
+            band, pixels = read_file(path).pixels, picture.pixels
+            if band.shape[2] == 3 and (band == band[..., :1]).all():  # grey, saved as colour
+                band = band[..., :1]
+            if band.shape != (*pixels.shape[:2], 1) or band.dtype != pixels.dtype:
+                raise UserError(
+                    f"{path}: an extra band must be one band of its image's size and depth, "
+                    f"{pixels.shape[:2]} {pixels.dtype}, and this is {band.shape} {band.dtype}"
+                )
+            picture = replace(picture, pixels=np.concatenate([pixels, band], 2))
+        return picture
+
+    def stamp(self, index: int) -> str | None:
+        with suppress(OSError, ValueError):  # reading it will say what is wrong
+            return "".join(map(file_stamp, self._parts(index)))
+        return None
+
+    def _parts(self, index: int) -> list[str]:
+        path = os.path.join(self.root, self.paths[index])
+        return [path, *takewhile(os.path.exists, (f"{path}_{band}" for band in count()))]
+
+
+@dataclass(frozen=True, eq=False)
+class Records(Images):
+    """Pictures in a database: `fetch` gives an image file's bytes, or pixels."""
+
+    source: str
+    size: int
+    fetch: Callable[[int], bytes | np.ndarray]
+    version: str
+
+    def __len__(self) -> int:
+        return self.size
+
+    def name(self, index: int) -> str:
+        return f"{self.source}[{index}]"
+
+    def read(self, index: int, hints: Hints) -> Picture:
+        record = self.fetch(index)
+        if isinstance(record, bytes):
+            return read_bytes(record, self.name(index), hints)
+        return Picture(record)
+
+    def stamp(self, index: int) -> str:
+        return f"{self.version}{index}"
+
+
+@dataclass(frozen=True, eq=False)
+class Subset(Images):
+    whole: Images
+    indices: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def name(self, index: int) -> str:
+        return self.whole.name(int(self.indices[index]))
+
+    def read(self, index: int, hints: Hints) -> Picture:
+        return self.whole.read(int(self.indices[index]), hints)
+
+    def stamp(self, index: int) -> str | None:
+        return self.whole.stamp(int(self.indices[index]))
+
+    def stack(self, indices: np.ndarray) -> np.ndarray | None:
+        return self.whole.stack(self.indices[indices])
+
+
+def file_stamp(path: str | Path) -> str:
+    """The change time catches a file that was replaced by one of the same size and date."""
+    status = os.stat(path)
+    where = os.path.abspath(path)
+    return f"{where} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}\n"

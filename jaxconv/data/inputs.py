@@ -1,0 +1,62 @@
+"""Unlabelled pictures to classify: files, folders and arrays."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jaxconv.data.decoding import Hints, Picture
+from jaxconv.data.images import Arrays, Files, Images
+from jaxconv.data.sources.arrays import as_images
+from jaxconv.data.sources.folders import image_files, say_left_out
+from jaxconv.errors import UserError
+
+Inputs = str | Path | Iterable[Any]
+"""A path, a (count, height, width[, bands]) array, or a list of paths and single pictures."""
+
+
+def open_inputs(inputs: Inputs) -> Images:
+    if hasattr(inputs, "ndim") and inputs.dtype.kind in "buif":  # type: ignore[union-attr]
+        if inputs.ndim == 3 and inputs.shape[2] <= 4:  # type: ignore[union-attr]
+            return Arrays(as_images([inputs], "images"))  # one picture with its bands
+        return Arrays(as_images(inputs, "images"))
+    paths: list[str] = []
+    arrays = {}
+    for item in [inputs] if isinstance(inputs, str | Path) else inputs:
+        if isinstance(item, str | Path):
+            paths += _files_at(Path(item))
+        else:
+            arrays[len(paths)] = as_images([item], f"images[{len(paths)}]")[0]
+            paths.append(f"images[{len(paths)}]")
+    return _FilesAndArrays(Files(Path(), paths), arrays)
+
+
+def _files_at(path: Path) -> list[str]:
+    if not path.exists():
+        raise UserError(f"{path}: no such file or folder")
+    if not path.is_dir():
+        return [os.fspath(path)]
+    left_out: list[str] = []
+    found = [os.fspath(path / name) for name in image_files(path, left_out)]
+    say_left_out(left_out, "not images")
+    if not found:
+        raise UserError(f"{path}: there are no images in this folder")
+    return found
+
+
+@dataclass(frozen=True, eq=False)
+class _FilesAndArrays(Images):
+    files: Files
+    arrays: dict[int, Any]
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def name(self, index: int) -> str:
+        return self.files.name(index)
+
+    def read(self, index: int, hints: Hints) -> Picture:
+        return (
+            Picture(self.arrays[index]) if index in self.arrays else self.files.read(index, hints)
+        )

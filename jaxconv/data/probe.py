@@ -1,0 +1,40 @@
+"""What kind of images a data set holds, judged from a sample before the full survey."""
+
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+
+from jaxconv.data.bands import Bands
+from jaxconv.data.images import Images, Subset
+from jaxconv.data.survey import survey
+from jaxconv.errors import UserError
+
+SAMPLE = 256
+
+
+def spread(count: int, most: int) -> np.ndarray:
+    """Up to `most` indices, evenly spaced, so that every class of a sorted list is among them."""
+    return np.linspace(0, count - 1, min(count, most)).astype(int)
+
+
+def probe(images: Images, chosen: Bands | None) -> tuple[Bands, str, np.ndarray]:
+    """The bands and depth of most files, and each sampled file's (height, width, bands)."""
+    sample = Subset(images, spread(len(images), SAMPLE))
+    found = survey(sample, None, "Sampling", chosen.in_file if chosen else 0)
+    records = found.records[found.usable]
+    if not len(records):
+        listed = "".join(f"\n  {fault}" for fault in list(found.faults.values())[:10])
+        raise UserError(f"none of the {len(sample):,} images that were tried can be read:{listed}")
+    counts = Counter(records["shape"][:, 2].tolist())
+    if counts[3]:  # grey among colour
+        counts[3] += counts.pop(1, 0)
+    in_file = counts.most_common(1)[0][0]
+    if chosen and chosen.in_file > in_file and (in_file, chosen.in_file) != (1, 3):
+        raise UserError(
+            f"--bands asks for band {chosen.in_file - 1}, and the images have {in_file}, "
+            "counted from 0"
+        )
+    bands = replace(chosen, in_file=max(in_file, chosen.in_file)) if chosen else Bands.all(in_file)
+    depth = Counter(records["depth"].tolist()).most_common(1)[0][0].decode()
+    return bands, depth, records["shape"]

@@ -1,0 +1,1 @@
+"""Scores, and the pictures and pages that show them."""

@@ -1,0 +1,73 @@
+"""Figures, made without pyplot so that no window opens and no global state changes."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxconv.evaluation.pictures import mosaic
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+def panels(columns: int, size: tuple[float, float], rows: int = 1) -> tuple["Figure", Any]:
+    """A figure, and a flat list of its axes."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(size, dpi=130, layout="constrained")
+    axes = list(figure.subplots(rows, columns, squeeze=False).flat)
+    for panel in axes:
+        panel.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def curves(metrics: Sequence[dict[str, Any]]) -> "Figure":
+    """Loss, accuracy and rate. Training values are averaged down to about a hundred points."""
+    figure, (loss, accuracy, rate) = panels(3, (10.5, 3))
+    windows = np.array_split(np.arange(len(metrics)), min(len(metrics), 100))
+    validated = [row for row in metrics if "val_loss" in row]
+
+    def smoothed(key: str) -> list[float]:
+        return [float(np.mean([metrics[i][key] for i in window])) for window in windows]
+
+    for axes, title, key in [(loss, "Loss", "loss"), (accuracy, "Top-1 accuracy", "top1")]:
+        axes.plot(smoothed("step"), smoothed(key), label="training batches")
+        if validated:
+            points = [(row["step"], row[f"val_{key}"]) for row in validated]
+            axes.plot(*zip(*points, strict=True), ".-", label="validation")
+        axes.set(title=title, xlabel="step", ylim=(0, None))
+    accuracy.set_ylim(0, 1.02)
+    accuracy.yaxis.set_major_formatter("{x:.0%}")
+    loss.legend(frameon=False)
+    rate.plot(smoothed("step"), smoothed("lr"))
+    rate.set(title="Learning rate", xlabel="step", ylim=(0, None))
+    return figure
+
+
+def filters_by_tower(filters: np.ndarray, towers: int) -> "Figure":
+    columns = 16 if len(filters) > 48 else 12
+    rows = -(-len(filters) // towers // columns)
+    figure, axes = panels(1, (8, towers * (0.45 + 8 * rows / columns)), rows=towers)
+    for tower, (panel, part) in enumerate(zip(axes, np.split(filters, towers), strict=True), 1):
+        panel.imshow(mosaic(part, columns), interpolation="nearest")
+        panel.set_title(f"conv1, tower {tower}")
+        panel.set_axis_off()
+    return figure
+
+
+def shares(confusion: np.ndarray) -> np.ndarray:
+    return confusion / confusion.sum(1, keepdims=True).clip(1)
+
+
+def large_confusion(confusion: np.ndarray) -> "Figure":
+    """For too many classes to name. The root scale keeps rare confusions visible."""
+    from matplotlib.colors import PowerNorm
+
+    figure, (axes,) = panels(1, (9.6, 8.6))
+    image = axes.imshow(
+        shares(confusion), cmap="Blues", norm=PowerNorm(0.5, 0, 1), interpolation="nearest"
+    )
+    axes.set(xlabel="predicted class number", ylabel="true class number")
+    figure.colorbar(image, shrink=0.6, format="{x:.0%}")
+    return figure

@@ -1,0 +1,50 @@
+"""Files that jaxconv writes: whole or not at all, and in a format with a version."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from jaxconv.errors import UserError, reading
+
+FORMAT_VERSION = 1
+PARTIAL = ".partial"
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a name to write to. It replaces `path` once it is complete and on the disk."""
+    partial = path.with_name(f".{path.name}{PARTIAL}")
+    try:
+        yield partial
+        with partial.open("rb+") as file:
+            os.fsync(file)
+        partial.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    with replacing(path) as partial:
+        partial.write_text(json.dumps({"format_version": FORMAT_VERSION, **content}, indent=1))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with reading(path, "a jaxconv file"):
+        content: dict[str, Any] = json.loads(path.read_bytes())
+        if (version := content.pop("format_version")) > FORMAT_VERSION:
+            raise UserError(
+                f"{path} has format version {version}, and this jaxconv reads up to "
+                f"{FORMAT_VERSION}: upgrade jaxconv"
+            )
+    return content
+
+
+def cache_folder() -> Path:
+    """For what only saves time, and may be deleted at any moment between runs."""
+    base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("JAXCONV_CACHE") or base / "jaxconv")

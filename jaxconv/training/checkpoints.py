@@ -1,0 +1,149 @@
+"""Orbax checkpoints: the latest two and the best, each verified when it is read."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import orbax.checkpoint as ocp
+from jax import Array
+
+from jaxconv.console import note
+from jaxconv.errors import UserError
+from jaxconv.training.history import History
+from jaxconv.training.step import State
+
+
+@dataclass
+class _Keep:
+    """The latest two, and the best as each of those two knew it, since either may be resumed."""
+
+    best: tuple[int | None, int | None] = (None, None)
+
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
+        steps = [checkpoint.step for checkpoint in checkpoints]
+        return [step in (*sorted(steps)[-2:], *self.best) for step in steps]
+
+
+class Checkpoints:
+    """Saving blocks: in the background, a failure would surface long after its cause."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.keep = folder, _Keep()
+        options = ocp.CheckpointManagerOptions(
+            preservation_policy=self.keep,
+            enable_async_checkpointing=False,
+            cleanup_tmp_directories=True,
+        )
+        handlers = {
+            "state": ocp.PyTreeCheckpointHandler(use_compression=False),
+            "history": ocp.JsonCheckpointHandler(),
+        }
+        with self._writing():
+            self.manager = ocp.CheckpointManager(
+                folder.resolve(), options=options, item_handlers=handlers
+            )
+
+    def save(self, state: State, history: History) -> None:
+        finite, checksum = jax.device_get(_inspect(state))
+        if not finite:
+            raise diverged("a weight", history.step)
+        self.keep.best = self.keep.best[1], history.best_step
+        items = ocp.args.Composite(
+            state=ocp.args.PyTreeSave(_by_name(state)),
+            history=ocp.args.JsonSave({"checksum": int(checksum), **asdict(history)}),
+        )
+        with self._writing():
+            if not self.manager.save(history.step, args=items, force=True):
+                raise OSError(f"step {history.step} was not written")
+
+    def restore(self, step: int, like: State) -> tuple[State, History]:
+        """Into the shardings of `like`, whichever layout saved it."""
+        named = _by_name(like)
+        placement = ocp.checkpoint_utils.construct_restore_args(named)
+        items = ocp.args.Composite(
+            state=ocp.args.PyTreeRestore(named, restore_args=placement),
+            history=ocp.args.JsonRestore(),
+        )
+        try:
+            with _quiet():
+                stored = self.manager.restore(step, args=items)
+            state = jax.tree.unflatten(jax.tree.structure(like), [stored.state[k] for k in named])
+            if stored.history.pop("checksum") != int(_inspect(state)[1]):
+                raise ValueError("its checksum is wrong")
+            return state, History(**stored.history)
+        except (MemoryError, jax.errors.JaxRuntimeError):
+            raise  # the machine's trouble, not the checkpoint's
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0][:120]
+            raise UserError(
+                f"the checkpoint {self.folder / str(step)} is damaged ({cause})"
+            ) from error
+
+    def restore_latest(self, like: State) -> tuple[State, History] | None:
+        damaged: dict[int, UserError] = {}
+        for step in sorted(self.manager.all_steps(), reverse=True):
+            try:
+                state, history = self.restore(step, like)
+            except UserError as error:
+                damaged[step] = error
+                continue
+            for later, fault in damaged.items():
+                note(f"Going back to step {step:,}: {fault}")
+                self.manager.delete(later)
+            self.keep.best = None, history.best_step
+            return state, history
+        if damaged:
+            fault = damaged[max(damaged)]
+            raise UserError(f"{fault}, and none before it opens: restore a backup, or start anew")
+        return None
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            with _quiet():
+                yield
+        except Exception as error:  # tensorstore reports a full disk as ValueError
+            full = "No space left" in str(error)
+            cause = "the disk is full" if full else str(error).strip().partition("\n")[0][:200]
+            raise OSError(f"{self.folder}: cannot save a checkpoint ({cause})") from error
+
+
+def diverged(what: str, step: int) -> UserError:
+    return UserError(
+        f"{what} is not finite at step {step}, and nothing was saved from there on. "
+        "Start a new run with a lower --lr, or with --clip"
+    )
+
+
+def _by_name(state: State) -> dict[str, Any]:
+    """Flat, so that the stored form does not depend on optax's container types."""
+    leaves = jax.tree.leaves_with_path(state)
+    names = (jax.tree_util.keystr(path, simple=True, separator=":") for path, _ in leaves)
+    return {name.replace("/", "|"): leaf for name, (_, leaf) in zip(names, leaves, strict=True)}
+
+
+@jax.jit
+def _inspect(state: State) -> tuple[Array, Array]:
+    """Whether all values are finite, and the sum of their bits, which no layout changes."""
+    leaves = jax.tree.leaves(state)
+    bits = [x.view(f"uint{8 * x.itemsize}").sum(dtype=jnp.uint32) for x in leaves]
+    return jnp.array([jnp.isfinite(x).all() for x in leaves]).all(), jnp.array(bits).sum()
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Orbax logs tracebacks for the errors that it also raises."""
+    loggers = [logging.getLogger(name) for name in ("absl", "asyncio")]
+    levels = [logger.level for logger in loggers]
+    try:
+        for logger in loggers:
+            logger.setLevel(logging.CRITICAL)
+        yield
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)

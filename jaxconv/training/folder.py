@@ -1,0 +1,143 @@
+"""A run's folder: whose it is, what it was started with, and its log of metrics."""
+
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import asdict, replace
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any, Self
+
+from filelock import FileLock, Timeout
+
+from jaxconv.classifier import describe
+from jaxconv.errors import UserError, some
+from jaxconv.files import read_json, write_json
+from jaxconv.training.config import TrainConfig, flag
+from jaxconv.training.job import Job
+
+MAY_CHANGE = {
+    *("steps", "epochs", "parallel", "devices", "deterministic"),
+    *("checkpoint_every", "skip_unreadable"),
+}
+_OR_START_ANEW = "Undo the change to resume it, or give another --out"
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config, self.summary = path / "config.json", path / "summary.json"
+        self.metrics, self.checkpoints = path / "metrics.jsonl", path / "checkpoints"
+        self.model, self.report = path / "model", path / "report.html"
+        self._lock = FileLock(path / ".lock", timeout=0)
+        self.stored = self._read()
+
+    def __enter__(self) -> Self:
+        if self.stored and not self.summary.exists():  # refuse a second run before its long scan
+            self._take()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release(force=True)
+
+    def continued(self, asked: TrainConfig) -> TrainConfig:
+        """The settings as they were chosen at the start, unless the user now asks for others."""
+        if not self.stored:
+            return asked
+        first, settings = (asdict(TrainConfig(**self.stored[key])) for key in ("asked", "settings"))
+        fixed = {name: value for name, value in settings.items() if name not in MAY_CHANGE}
+        if changes := [
+            f"{flag(name)} was {fixed[name]} and is now {'not set' if value is None else value}"
+            for name, value in asdict(asked).items()
+            if name in fixed and value not in (first[name], fixed[name])
+        ]:
+            raise UserError(
+                f"{self.path} holds another run: {'; '.join(changes)}. {_OR_START_ANEW}"
+            )
+        if (asked.steps, asked.epochs) in [(first["steps"], first["epochs"]), (None, None)]:
+            fixed |= {"steps": settings["steps"], "epochs": None}
+        return replace(asked, **fixed)
+
+    def is_finished(self, job: Job) -> bool:
+        """Also refuses a job that is not the one that this folder was started with."""
+        if not self.stored:
+            return False
+        stored, now = self.stored, json.loads(json.dumps(_identity(job)))
+        for key in ("data", "network"):
+            if stored[key] != now[key]:
+                change = _difference(stored[key], now[key], key)
+                raise UserError(f"{self.path} holds another run: {change}. {_OR_START_ANEW}")
+        if job.config.steps < (steps := stored["settings"]["steps"]):
+            raise UserError(
+                f"{self.path} holds a run of {steps:,} steps, which cannot be shortened to "
+                f"{job.config.steps:,}. {_OR_START_ANEW}"
+            )
+        return job.config.steps == steps and self.summary.exists()
+
+    def start(self, job: Job, asked: TrainConfig) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        self._take()
+        if self._read() != self.stored:
+            raise UserError(f"another run has started in {self.path}: give another --out")
+        self.summary.unlink(missing_ok=True)
+        write_json(
+            self.config, {"asked": asdict(asked), "settings": asdict(job.config), **_identity(job)}
+        )
+
+    def rewind_metrics(self, length: int) -> None:
+        """Drop the rows after a checkpoint: the steps that follow it will be taken again."""
+        with self.metrics.open("ab") as file:
+            file.truncate(min(length, file.tell()))
+
+    def append_metrics(self, rows: Iterable[dict[str, Any]], durably: bool = False) -> int:
+        with self.metrics.open("ab") as file:
+            file.write("".join(json.dumps(row) + "\n" for row in rows).encode())
+            if durably:
+                file.flush()
+                os.fsync(file)
+            return file.tell()
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        with self.metrics.open() as lines:
+            return [json.loads(line) for line in lines]
+
+    def _read(self) -> dict[str, Any] | None:
+        if self.config.exists():
+            return read_json(self.config)
+        check_unused(self.path)
+        return None
+
+    def _take(self) -> None:
+        try:
+            self._lock.acquire()
+        except Timeout:
+            raise UserError(
+                f"another run is using {self.path}: wait for it, or give another --out"
+            ) from None
+
+
+def check_unused(path: Path, own: str | None = None) -> None:
+    """Refuse to write among other people's files. Names that match `own` are ours."""
+    if path.exists() and not path.is_dir():
+        raise UserError(f"{path} is a file: give a new or empty folder as --out")
+    entries = [x for x in sorted(path.glob("*")) if x.name[0] != "." and not (own and x.match(own))]
+    if entries:
+        names = some([entry.name for entry in entries], 3)
+        raise UserError(f"{path} holds other files ({names}): give a new or empty folder as --out")
+
+
+def _identity(job: Job) -> dict[str, Any]:
+    return {"data": job.examples.identity, "network": describe(job.model)}
+
+
+def _difference(old: Any, new: Any, where: str) -> str:
+    parts: list[tuple[Any, Any, Any]] = []
+    if isinstance(old, dict) and isinstance(new, dict):
+        parts = [(key, old.get(key), new.get(key)) for key in old | new]
+    elif isinstance(old, list) and isinstance(new, list):
+        pairs = enumerate(zip_longest(old, new))
+        parts = [(a.get("name") or i if isinstance(a, dict) else i, a, b) for i, (a, b) in pairs]
+    for key, before, after in parts:
+        if before != after:
+            return _difference(before, after, f"{where}/{key}")
+    return f"{where} was {old} and is now {new}"

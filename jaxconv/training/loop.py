@@ -1,0 +1,135 @@
+"""The training loop: steps, validation, checkpoints, and stopping cleanly."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import closing
+from math import isfinite
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxconv.console import note, progress
+from jaxconv.evaluation.metrics import Evaluation
+from jaxconv.models.calling import Variables
+from jaxconv.parallel.layout import Tree
+from jaxconv.training.checkpoints import Checkpoints, diverged
+from jaxconv.training.feed import Feed
+from jaxconv.training.folder import RunFolder
+from jaxconv.training.history import History
+from jaxconv.training.signals import Interrupted, deferred_signals
+from jaxconv.training.step import State, variables_of
+
+CHANCE_CHECKED_AT = 500
+
+
+class Loop:
+    def __init__(
+        self, feed: Feed, folder: RunFolder, validate: Callable[[Variables], Evaluation] | None
+    ) -> None:
+        self.feed, self.folder, self.validate = feed, folder, validate
+        self.learner, self.config = feed.learner, feed.learner.config
+        self.checkpoints = Checkpoints(folder.checkpoints)
+        self.history = History()
+        self.unread: deque[tuple[int, int, Tree]] = deque()
+        self.recent_losses: deque[float] = deque(maxlen=50)
+
+    def run(self, initial: Callable[[], State]) -> Variables:
+        """Train to the end, and give the last variables, or the best with early stopping."""
+        like = self.learner.abstract_state()
+        state, self.history = self.checkpoints.restore_latest(like) or (initial(), History())
+        history, config = self.history, self.config
+        if history.step:
+            note(f"Resuming at step {history.step:,} of {config.steps:,}")
+        self.folder.rewind_metrics(history.metrics_bytes)
+        if not history.stopped_early(config):
+            state = self._train(state)
+        if config.early_stopping and history.best_step:
+            note(f"Keeping step {history.best_step:,} of {history.step:,}, the best on validation")
+            state = self.checkpoints.restore(history.best_step, like)[0]
+        return variables_of(state)
+
+    def _train(self, state: State) -> State:
+        history, config = self.history, self.config
+        clock = None
+        with (
+            closing(self.feed.dispatches(history.step)) as dispatches,
+            progress("Training", config.steps, history.step) as update,
+            deferred_signals() as signal_received,
+        ):
+            for count, advance in dispatches:
+                state, metrics = advance(state)
+                self.unread.append((history.step, count, metrics))
+                history.step += count
+                # One dispatch runs ahead of the host. More would deadlock CPU devices in the end.
+                self.folder.append_metrics(self._rows(leave=1))
+                stop, last = signal_received(), history.step == config.steps
+                validates = last or history.step % config.validate_every == 0
+                if validates or stop or history.step % config.checkpoint_every == 0:
+                    state = self._validate_and_save(state, validates)
+                if clock is None:  # the first dispatch was compiled
+                    jax.block_until_ready(state)
+                else:
+                    history.timed_images += count * config.batch_size
+                    history.timed_seconds += time.monotonic() - clock
+                clock = time.monotonic()
+                if stop:
+                    raise Interrupted(stop, history.step)
+                if history.stopped_early(config):
+                    break
+                update(history.step, self._status())
+        return state
+
+    def _validate_and_save(self, state: State, validates: bool) -> State:
+        history, config, rows = self.history, self.config, self._rows(leave=0)
+        if validates and self.validate:
+            result = self.validate(variables_of(state))
+            rows[-1] |= {
+                "val_loss": result.loss,
+                "val_top1": result.top(1),
+                "val_top5": result.top(5),
+            }
+            note(
+                f"Step {history.step:,}: validation top-1 {result.top(1):.1%}, loss {result.loss:.3f}"
+            )
+            drops = history.drops
+            history.record_validation(result.top(1), result.loss, config)
+            if history.drops > drops:
+                note(f"Validation has stalled: the rate is multiplied by {config.gamma}")
+                state = state | self.learner.layout.place({"drops": np.int32(history.drops)})
+        history.metrics_bytes = self.folder.append_metrics(rows, durably=True)
+        self.checkpoints.save(state, history)
+        return state
+
+    def _rows(self, leave: int) -> list[dict[str, Any]]:
+        rows = []
+        while len(self.unread) > leave:
+            first, count, arrays = self.unread.popleft()
+            columns = {name: np.asarray(array).tolist() for name, array in arrays.items()}
+            for i, step in enumerate(range(first + 1, first + count + 1)):
+                rows.append({"step": step} | {k: float(f"{v[i]:.7g}") for k, v in columns.items()})
+                self._watch(step, columns["loss"][i])
+        return rows
+
+    def _watch(self, step: int, loss: float) -> None:
+        if not isfinite(loss):
+            raise diverged("the loss", step)
+        self.recent_losses.append(loss)
+        if step in (CHANCE_CHECKED_AT, self.config.steps) and len(self.recent_losses) >= 20:
+            weights = self.learner.class_weights
+            counts = np.bincount(
+                self.feed.labels, None if weights is None else weights[self.feed.labels]
+            )
+            shares = counts[counts > 0] / counts.sum()
+            if np.mean(self.recent_losses) > 0.98 * (chance := -shares @ np.log(shares)):
+                note(
+                    f"At step {step:,} the loss is still no better than chance ({chance:.2f}). "
+                    "Check the labels, train for longer, or try another --lr or --model smallcnn"
+                )
+
+    def _status(self) -> str:
+        if not self.recent_losses:
+            return ""
+        loss = sum(self.recent_losses) / len(self.recent_losses)
+        return f"loss {loss:.3f}  {self.history.images_per_second:,.0f} images/s"
