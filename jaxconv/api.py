@@ -15,6 +15,7 @@ from jaxconv.classifier import DESCRIPTION, Classifier
 from jaxconv.console import note
 from jaxconv.data import Dataset, open_dataset
 from jaxconv.data.sources import Data
+from jaxconv.data.survey import readable
 from jaxconv.errors import UserError
 from jaxconv.evaluation import scoring
 from jaxconv.evaluation.metrics import Evaluation
@@ -114,10 +115,13 @@ def evaluate(
     split: str | None = None,
     crops: int = 1,
     batch_size: int | None = None,
+    skip_unreadable: bool = False,
 ) -> Evaluation:
     """Score a classifier, or the mean probabilities of several, on test or else validation."""
     members = [load(x) for x in ([classifiers] if isinstance(classifiers, Source) else classifiers)]
     name, images = scoring.split_to_score(members, open_dataset(data), split)
+    if skip_unreadable:
+        images = images.take(readable(images.images, members[0].preprocessing.canvas))
     return scoring.score(members, images, name, crops, batch_size)
 
 

@@ -1,5 +1,6 @@
 """Notes and progress, on standard error: a bar in a terminal or notebook, plain lines in a pipe."""
 
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -12,8 +13,13 @@ from rich.progress import BarColumn, Progress, TextColumn
 SECONDS_BETWEEN_LINES = 10
 
 
+def printable(text: object) -> str:
+    """Without control characters, which a terminal would obey, or bytes that are not text."""
+    return re.sub(r"[\0-\t\v-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", str(text))
+
+
 def note(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    print(printable(message), file=sys.stderr, flush=True)
 
 
 @contextmanager

@@ -24,3 +24,9 @@ def some(items: Sequence[object], limit: int = 5) -> str:
     """The first few items, for a message."""
     more = f" and {len(items) - limit:,} more" if len(items) > limit else ""
     return ", ".join(map(str, items[:limit])) + more
+
+
+def check_positive(**flags: float | None) -> None:
+    for name, value in flags.items():
+        if value is not None and not value > 0:
+            raise UserError(f"--{name.replace('_', '-')} must be above 0, not {value}")

@@ -12,7 +12,7 @@ from jaxconv.console import progress
 from jaxconv.data.batches import in_order, prefetched
 from jaxconv.data.loader import Loader
 from jaxconv.data.preprocessing import Preprocessing
-from jaxconv.errors import UserError
+from jaxconv.errors import UserError, check_positive
 from jaxconv.models.calling import Variables, mode
 from jaxconv.parallel.layout import Layout
 
@@ -60,8 +60,7 @@ def stream(
     if batch_size is None:
         pixels = _PIXELS_PER_DEVICE["cpu" if layout.platform == "cpu" else "other"]
         batch_size = layout.shards * min(max(pixels // prod(loader.preprocessing.crop), 1), 256)
-    elif batch_size < 1:
-        raise UserError(f"--batch-size must be at least 1, not {batch_size}")
+    check_positive(batch_size=batch_size)
     # One shape for all batches, from few choices, so that little has to be compiled.
     size = min(batch_size, 1 << max(len(loader) - 1, 0).bit_length())
     padded = -(-size // layout.shards) * layout.shards

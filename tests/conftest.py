@@ -19,5 +19,8 @@ def real_data():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
+def private_caches(tmp_path_factory):
+    compiled = str(tmp_path_factory.mktemp("compiled"))
+    jax.config.update("jax_compilation_cache_dir", compiled)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     os.environ["JAXCONV_CACHE"] = str(tmp_path_factory.mktemp("cache"))

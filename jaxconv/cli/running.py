@@ -3,12 +3,19 @@
 import os
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import is_dataclass
 
 import tyro
 
 from jaxconv.console import note
 from jaxconv.errors import UserError
-from jaxconv.training.config import CommonConfig, TrainConfig
+
+_STYLE = (
+    tyro.conf.OmitArgPrefixes,
+    tyro.conf.FlagCreatePairsOff,
+    tyro.conf.DisallowNone,
+    tyro.conf.PositionalMetavarFromFieldName,
+)
 
 
 def run_command(
@@ -20,12 +27,7 @@ def run_command(
     elif {"-h", "--help"} & set(args):
         _hide_rare_settings(command)
     try:
-        tyro.cli(
-            command,
-            prog=prog,
-            args=args,
-            config=(tyro.conf.OmitArgPrefixes, tyro.conf.FlagCreatePairsOff),
-        )
+        tyro.cli(command, prog=prog, args=args, config=_STYLE)
     except UserError as error:
         _fail(f"error: {error}", 2)
     except BrokenPipeError:  # the reader, such as `head`, has all it wants
@@ -39,9 +41,10 @@ def run_command(
 
 
 def _hide_rare_settings(command: Callable[..., object]) -> None:
+    """A dataclass of settings keeps the everyday ones in its base class."""
     for name, kind in command.__annotations__.items():
-        if kind is TrainConfig:
-            command.__annotations__[name] = CommonConfig
+        if is_dataclass(kind) and is_dataclass(common := kind.__mro__[1]):  # type: ignore[union-attr]
+            command.__annotations__[name] = common
 
 
 def _fail(message: str, status: int) -> None:

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from jaxconv.console import progress
+from jaxconv.console import note, progress
 from jaxconv.data.batches import decoders, in_order
 from jaxconv.data.canvas import Canvas, depth_of, missing_pixels
 from jaxconv.data.decoding import Hints
@@ -57,6 +57,16 @@ def survey(images: Images, canvas: Canvas | None, title: str, least_bands: int =
             manifest.put({stamps[i]: records[i].tobytes() for i in unknown if i not in faults})
             update(indices[-1] + 1)
     return Survey(records, faults)
+
+
+def readable(images: Images, canvas: Canvas) -> np.ndarray:
+    """The indices of the images that can be used. The others are named in a note."""
+    found = survey(images, canvas, "Reading")
+    for fault in found.faults.values():
+        note(f"Skipping {fault}")
+    if not len(found.usable):
+        raise UserError("none of the images can be used")
+    return found.usable
 
 
 def _record_type(canvas: Canvas | None) -> np.dtype:

@@ -29,7 +29,7 @@ def abstract_variables(model: nn.Module, shape: tuple[int, ...]) -> Variables:
 
 
 def apply_in_training(
-    model: nn.Module, variables: Variables, images: Array, key: Array, axis: str, ids: Array
+    model: nn.Module, variables: Variables, images: Array, key: Array, axis: str | None, ids: Array
 ) -> tuple[Array, list[tuple[float, Array]], Variables]:
     """Logits, (weight, logits) of auxiliary classifiers, and the updated running statistics."""
     running = [name for name in variables if name != "params"]
@@ -44,6 +44,6 @@ def apply_in_training(
     )
     sides = [side for sown in updated.get("auxiliary", {}).values() for side in sown]
     statistics = {name: updated[name] for name in running}
-    if not isinstance(model, ConvNet):  # its batch norm has seen this device's share only
+    if axis and not isinstance(model, ConvNet):  # its batch norm has seen this device's share only
         statistics = jax.lax.pmean(statistics, axis)
     return logits.astype(jnp.promote_types(logits.dtype, jnp.float32)), sides, statistics

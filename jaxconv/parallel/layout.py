@@ -56,6 +56,11 @@ class Layout:
         return self.mesh.shape[DATA]
 
     @property
+    def batch_axis(self) -> str | None:
+        """None for a single shard, where XLA would still copy every array of a collective."""
+        return DATA if self.shards > 1 else None
+
+    @property
     def platform(self) -> str:
         return str(self.mesh.devices.flat[0].platform)
 
@@ -76,6 +81,10 @@ class Layout:
         """Spread `load(indices)` over the data shards."""
         return jax.device_put(load(indices), NamedSharding(self.mesh, P(DATA)))
 
+    def mean(self, tree: Tree) -> Tree:
+        """Inside a step: over the data shards."""
+        return lax.pmean(tree, self.batch_axis) if self.batch_axis else tree
+
     def sum_gradients(self, gradients: Tree) -> Tree:
         """Inside a step: from each device's gradient of its own loss to that of the mean loss."""
 
@@ -84,7 +93,7 @@ class Layout:
                 return gradient / self.shards
             # Both towers compute the same loss, so the crossings carry its gradient back twice.
             copies = self.mesh.shape[TOWER] if self._is_split(path) else 1
-            return lax.pmean(gradient, DATA) / copies
+            return self.mean(gradient) / copies
 
         return jax.tree.map_with_path(total, gradients)
 

@@ -3,10 +3,14 @@
 import re
 from dataclasses import dataclass, fields, replace
 from math import isfinite
-from typing import Any, Literal, Self, get_args, get_origin
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
+
+import tyro
 
 from jaxconv.errors import UserError
 
+Size = Annotated[Any, tyro.conf.arg(constructor=str, metavar="N|HxW")]
+"""A side, "HxW" or (height, width); kept as the last."""
 Schedule = Literal["cosine", "constant", "step", "plateau", "inv", "poly", "exp"]
 
 
@@ -22,7 +26,7 @@ class CommonConfig:
     """Images per update, over all devices."""
     lr: float | None = None
     """The highest learning rate."""
-    image_size: int | str | tuple[int, int] | None = None
+    image_size: Size = None
     """The network's input: N, or HxW."""
     bands: str | None = None
     """Bands to read, counted from 0: red=3,green=2,blue=1,nir=7."""
@@ -89,7 +93,7 @@ class TrainConfig(CommonConfig):
     crops: int | None = None
     """For the final score: the centre crop (1), or ten crops (10)."""
 
-    resize: int | str | tuple[int, int] | None = None
+    resize: Size = None
     """The size from which the input is cropped: N, or HxW."""
     fit: Literal["crop", "warp"] | None = None
     """Cut other shapes to it, or stretch them."""
@@ -161,7 +165,7 @@ def _check(name: str, value: Any, types: tuple) -> None:
     choices = [choice for kind in types if get_origin(kind) is Literal for choice in get_args(kind)]
     if (choices := [1, 10] if name == "crops" else choices) and value not in choices:
         raise UserError(f"{flag(name)} is one of {', '.join(map(str, choices))}, not {value!r}")
-    if types[0] not in (int, float) or str in types:
+    if types[0] not in (int, float):
         return
     if not isinstance(value, int | types[0]) or not isfinite(value):
         raise UserError(f"{flag(name)} takes a finite {types[0].__name__}, not {value!r}")

@@ -79,7 +79,7 @@ class Learner:
             "fixed": fixed,
             "optimizer": optimizer,
         }
-        return state | changed, lax.pmean(metrics, DATA) | {"lr": rate}
+        return state | changed, self.layout.mean(metrics) | {"lr": rate}
 
     def _gradients(self, state: State, key: Array, batch: Tree) -> tuple[Tree, Tree, Variables]:
         gradient = jax.grad(self._loss, has_aux=True)
@@ -104,7 +104,7 @@ class Learner:
         inputs = self.to_inputs(keys, examples).astype(self.config.precision)
         variables = variables_of({"params": params, "fixed": fixed})
         logits, sides, statistics = apply_in_training(
-            self.layout.model, variables, inputs, dropout_key, DATA, ids
+            self.layout.model, variables, inputs, dropout_key, self.layout.batch_axis, ids
         )
 
         def cross_entropy(logits: Array) -> Array:

@@ -1,0 +1,1 @@
+"""Speed, measured against PyTorch. Run from the checkout with `python -m benchmarks.NAME`."""

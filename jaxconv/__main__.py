@@ -1,0 +1,3 @@
+from jaxconv.cli.main import main
+
+main()

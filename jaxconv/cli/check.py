@@ -1,0 +1,32 @@
+from json import dumps
+
+from jaxconv.cli.tables import print_table
+from jaxconv.console import printable
+from jaxconv.errors import some
+
+
+def main(data: str, /, json: bool = False, bands: str | None = None) -> None:
+    """Read every image of a data set, and say what it holds and what is wrong with it.
+
+    Args:
+        data: Anything that `jaxconv train` takes.
+        bands: As for `jaxconv train`.
+    """
+    from jaxconv.data import open_dataset
+    from jaxconv.data.inventory import inventory
+
+    found = inventory(open_dataset(data), bands)
+    if json:
+        print(dumps(found))
+        return
+    by_class = zip(found["classes"], *found["class_counts"].values(), strict=True)
+    print_table(["class", *found["counts"]], [*by_class, ("(all)", *found["counts"].values())])
+    for kind in ("sizes", "bands", "depths"):
+        print(f"{kind}: {some([f'{value} ({count:,})' for value, count in found[kind].items()])}")
+    print(f"NaN or nodata values: {found['missing_values']:,}")
+    print(f"unreadable or unusable: {len(found['unreadable']):,}")
+    for fault in found["unreadable"]:
+        print(printable(f"  {fault}"))
+    print(f"duplicates across splits: {len(found['duplicates']):,}")
+    for names in found["duplicates"]:
+        print(printable(f"  {' = '.join(names)}"))

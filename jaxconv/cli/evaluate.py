@@ -1,0 +1,59 @@
+from json import dumps
+from typing import Annotated, Literal
+
+import tyro
+
+import jaxconv
+from jaxconv.cli.tables import print_table
+from jaxconv.errors import UserError, check_positive
+
+
+def main(
+    paths: Annotated[list[str], tyro.conf.arg(metavar="MODEL... DATA")],
+    /,
+    json: bool = False,
+    top_k: int = 5,
+    crops: Literal[1, 10] = 1,
+    split: Literal["train", "val", "test"] | None = None,
+    skip_unreadable: bool = False,
+    batch_size: int | None = None,
+    devices: int | None = None,
+) -> None:
+    """Score a model, or the mean probabilities of several.
+
+    Args:
+        paths: Runs or models, then the data set.
+        json: Print JSON, with accuracies as fractions.
+        crops: The centre, or the centre, the corners and their mirror images.
+        split: By default test if there is one, else validation.
+    """
+    from jaxconv.parallel.devices import find_devices
+
+    check_positive(top_k=top_k, devices=devices, batch_size=batch_size)
+    if len(paths) < 2:
+        raise UserError("give a model and then a data set: jaxconv evaluate runs/photos photos/")
+    find_devices(devices)
+    result = jaxconv.evaluate(
+        paths[:-1],
+        paths[-1],
+        split=split,
+        crops=crops,
+        batch_size=batch_size,
+        skip_unreadable=skip_unreadable,
+    )
+    figures = result.to_json(top_k)
+    if json:
+        print(dumps(figures))
+        return
+    rows = [
+        (row["class"], row["count"], _percent(row["precision"]), _percent(row["recall"]))
+        for row in figures["per_class"]
+        if row["count"]
+    ]
+    print_table(["class", "images", "precision", "recall"], rows)
+    print("  ".join(f"top-{k} {share:.2%}" for k, share in enumerate(figures["top_k"], 1)))
+    print(result)
+
+
+def _percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.1%}"

@@ -1,0 +1,30 @@
+"""The `jaxconv` command. A subcommand's module loads only when it is run, so help is instant."""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.metadata import version
+
+from jaxconv.cli.running import run_command
+
+COMMANDS = {
+    "train": "train a classifier, or resume a run",
+    "evaluate": "score a model, or several as an ensemble",
+    "predict": "classify image files and folders",
+    "check": "list a data set's classes, sizes, faults and duplicates",
+    "summary": "print a network's layers, parameters and FLOPs",
+}
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    name, *rest = (sys.argv[1:] if args is None else args) or ["--help"]
+    if name in COMMANDS:
+        run_command(import_module(f"jaxconv.cli.{name}").main, rest, f"jaxconv {name}")
+    elif name == "--version":
+        print(version("jaxconv"))
+    elif name in ("-h", "--help"):
+        print("usage: jaxconv COMMAND [--help]\n\nThe classic convolutional networks, in JAX.\n")
+        print("\n".join(f"  {command:10}{purpose}" for command, purpose in COMMANDS.items()))
+    else:
+        print(f"error: no command {name!r}: choose from {', '.join(COMMANDS)}", file=sys.stderr)
+        sys.exit(2)

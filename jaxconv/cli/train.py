@@ -1,0 +1,33 @@
+from pathlib import Path
+
+import jaxconv
+from jaxconv.cli.options import NetworkOptions
+from jaxconv.errors import UserError
+from jaxconv.training.config import TrainConfig
+
+
+def main(
+    data: str,
+    /,
+    out: Path,
+    training: TrainConfig,
+    network: NetworkOptions,
+    model: str = "smallcnn",
+    val: str | None = None,
+) -> None:
+    """Train a classifier. The same command resumes. --help-all lists every setting.
+
+    Args:
+        data: Class folders, a CSV, a Caffe list, IDX, .npz, .mat or tfds:NAME.
+        out: The folder for this run.
+        model: smallcnn, lenet, alexnet, caffenet, vgg11, vgg13, vgg16, vgg19, or vgg16_bn etc.
+        val: Separate validation data.
+    """
+    chosen = jaxconv.models.by_name(model, **network.given())
+    if training.folds and val:
+        raise UserError("--folds takes validation data from train: leave out --val")
+    if training.folds and not training.fold:
+        jaxconv.cross_validate(chosen, data, training, out)
+    else:
+        jaxconv.fit(chosen, data, training, out, val)
+        print(f"Report: {out / 'report.html'}")

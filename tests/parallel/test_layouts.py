@@ -1,0 +1,128 @@
+import re
+from functools import cache, partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxconv import TrainConfig, UserError
+from jaxconv.data.augmentation import Augmentation
+from jaxconv.data.bands import Bands
+from jaxconv.data.canvas import Canvas
+from jaxconv.data.preprocessing import Preprocessing
+from jaxconv.models import VGG11, AlexNet, CaffeNet
+from jaxconv.parallel.layout import Layout
+from jaxconv.training.step import Learner
+from tests.helpers import assert_close, blobs, tiny_net
+
+BATCH = 16
+CONFIG = TrainConfig(
+    steps=4, lr=0.02, optimizer="sgd", schedule="step", weight_decay=1e-3, precision="float32"
+)
+NETS = {"alexnet": (AlexNet(3, width=1 / 16), 67), "tiny": (tiny_net(), 10)}
+
+
+def launched(net, layout, devices, **settings):
+    model, side = NETS[net]
+    canvas = Canvas(Bands.all(3), (side + 2, side + 2))
+    preprocessing = Preprocessing(canvas, (side, side), (100.0,) * 3, (60.0,) * 3)
+    augment = partial(Augmentation(crop=True, mirror=True, lighting=5 * np.eye(3)), preprocessing)
+    layout = Layout.create(layout, model, jax.devices("cpu")[:devices])
+    learner = Learner(model, layout, CONFIG.with_defaults(**settings), (side, side, 3), augment)
+    state, (images, labels) = learner.initial_state(), blobs(BATCH, side + 2)
+    step = layout.launch_step(lambda state, _, batch: learner.step(state, batch), state)
+    return step, state, layout.load_batch(lambda i: (images[i], labels[i]), np.arange(BATCH))
+
+
+@cache
+def trained(net, layout, devices, **settings):
+    step, state, batch = launched(net, layout, devices, **settings)
+    for _ in range(CONFIG.steps):
+        state, metrics = jax.block_until_ready(step(state, (), batch))
+    # Batch norm cancels the bias before it, whose value is therefore rounding noise.
+    for tree in (state["params"], state["optimizer"][2].trace) if net == "tiny" else ():
+        del tree["conv2"]["bias"]
+    return jax.device_get((state, metrics))
+
+
+@pytest.mark.parametrize("devices", [2, 4, 8])
+@pytest.mark.parametrize("layout", ["data", "pmap", "towers"])
+def test_alexnets_weights_and_momentum_match_one_device(layout, devices):
+    assert_close(trained("alexnet", layout, devices), trained("alexnet", "data", 1), 1e-4)
+
+
+@pytest.mark.parametrize("layout", ["data", "pmap", "towers"])
+def test_batch_norm_and_clipping_match_one_device(layout):
+    assert_close(trained("tiny", layout, 4, clip=0.1), trained("tiny", "data", 1, clip=0.1), 1e-4)
+
+
+def test_accumulation_matches_the_whole_batch():
+    assert_close(trained("alexnet", "towers", 4, accumulate=2), trained("alexnet", "data", 1), 1e-4)
+
+
+def collectives(layout, devices):
+    """For each kind, the shapes of the arrays that the compiled step moves."""
+    step, state, batch = launched("alexnet", layout, devices)
+    found = {}
+    pattern = r"= (.*?) (all-\w+|all-to-all|reduce-scatter|collective-\w+)(?:-start)?\("
+    for result, kind in re.findall(pattern, step.lower(state, (), batch).compile().as_text()):
+        shapes = [tuple(map(int, re.findall(r"\d+", x))) for x in re.findall(r"\[(.*?)]", result)]
+        found.setdefault(kind, []).extend(shapes)
+    return found
+
+
+def test_data_layout_only_sums():
+    assert set(collectives("data", 4)) == {"all-reduce"}
+
+
+def test_towers_cross_only_into_conv3_and_the_dense_layers():
+    found = collectives("towers", 2)
+    crossings = [(BATCH, 1, 1, 16), (BATCH, 3, 3, 16), (BATCH, 256), (BATCH, 256)]
+    assert sorted(found.pop("all-gather")) == crossings
+    assert sorted(found.pop("reduce-scatter")) == [(*x[:-1], x[-1] // 2) for x in crossings]
+    assert not found
+
+
+def test_each_tower_holds_half_of_the_weights_and_momentum():
+    step, state, batch = launched("alexnet", "towers", 4)
+    state, _ = step(state, (), batch)
+    for tree in (state["params"], state["optimizer"][2].trace):
+        for name, layer in tree.items():
+            for array in layer.values():
+                held = {shard.data.size for shard in array.addressable_shards}
+                assert held == {array.size if name == "fc8" else array.size // 2}
+
+
+@pytest.mark.parametrize(
+    ("model", "devices", "message"),
+    [
+        (CaffeNet(), 2, "window of norm1 crosses"),
+        (AlexNet(variant="caffe"), 2, "window of norm1 crosses"),
+        (VGG11(), 2, "conv1_1.*two groups"),
+        (AlexNet(), 3, "use 2 or 4"),
+    ],
+)
+def test_towers_refuses(model, devices, message):
+    with pytest.raises(UserError, match=message):
+        Layout.create("towers", model, jax.devices("cpu")[:devices])
+
+
+def test_one_device_runs_both_towers():
+    assert Layout.create("towers", AlexNet(), jax.devices()[:1]).model == AlexNet()
+
+
+def test_bfloat16_keeps_float32_weights_and_follows_float32():
+    model, (images, labels) = tiny_net(), blobs(BATCH)
+    losses = {}
+    for precision in ("float32", "bfloat16"):
+        layout = Layout.create("data", model, jax.devices()[:2])
+        config = TrainConfig(**vars(CONFIG) | {"precision": precision})
+        learner = Learner(model, layout, config, (12, 12, 3), lambda _, x: x / 128 - 1)
+        state = learner.initial_state()
+        step = layout.launch_step(lambda s, _, b, learner=learner: learner.step(s, b), state, True)
+        for _ in range(3):
+            state, metrics = step(state, (), (images, labels))
+        assert {x.dtype for x in jax.tree.leaves(state["params"])} == {jnp.dtype("float32")}
+        losses[precision] = float(metrics["loss"])
+    assert 0 < abs(losses["bfloat16"] - losses["float32"]) < 0.05
