@@ -24,3 +24,22 @@ def private_caches(tmp_path_factory):
     jax.config.update("jax_compilation_cache_dir", compiled)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     os.environ["JAXCONV_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs `jaxconv ARGS` in this process, and gives its output, or its message if it must fail."""
+    from jaxconv.cli.main import main
+
+    def run(*args, status=0):
+        capsys.readouterr()
+        try:
+            main([str(arg) for arg in args])
+            found = 0
+        except SystemExit as stop:
+            found = stop.code
+        out, err = capsys.readouterr()
+        assert found == status, err
+        return err if status else out
+
+    return run

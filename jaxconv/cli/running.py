@@ -4,9 +4,12 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import is_dataclass
+from types import FunctionType
+from typing import Any
 
 import tyro
 
+from jaxconv.cli.process import tune_process
 from jaxconv.console import note
 from jaxconv.errors import UserError
 
@@ -25,7 +28,9 @@ def run_command(
     if "--help-all" in args:
         args = ["--help"]
     elif {"-h", "--help"} & set(args):
-        _hide_rare_settings(command)
+        command = _without_rare_settings(command)
+    else:
+        tune_process()
     try:
         tyro.cli(command, prog=prog, args=args, config=_STYLE)
     except UserError as error:
@@ -40,11 +45,14 @@ def run_command(
         _fail(str(interrupt) or "Stopped.", getattr(interrupt, "status", 130))
 
 
-def _hide_rare_settings(command: Callable[..., object]) -> None:
+def _without_rare_settings(original: Any) -> Callable[..., object]:
     """A dataclass of settings keeps the everyday ones in its base class."""
+    command = FunctionType(original.__code__, original.__globals__, argdefs=original.__defaults__)
+    command.__annotations__ = dict(original.__annotations__)
     for name, kind in command.__annotations__.items():
         if is_dataclass(kind) and is_dataclass(common := kind.__mro__[1]):  # type: ignore[union-attr]
             command.__annotations__[name] = common
+    return command
 
 
 def _fail(message: str, status: int) -> None:

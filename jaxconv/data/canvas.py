@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import Literal
 
 import numpy as np
@@ -34,6 +35,10 @@ class Canvas:
     @property
     def shape(self) -> tuple[int, int, int]:
         return *self.size, len(self.bands.names)
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * np.dtype(self.depth).itemsize
 
     @property
     def hints(self) -> Hints:

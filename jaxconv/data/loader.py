@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxconv.data.batches import decoders
+from jaxconv.data.cache import DiskCache, MemoryCache
 from jaxconv.data.images import Images
 from jaxconv.data.preprocessing import Preprocessing
 
@@ -13,12 +14,13 @@ from jaxconv.data.preprocessing import Preprocessing
 class Loader:
     images: Images
     preprocessing: Preprocessing
+    cache: MemoryCache | DiskCache | None = None
 
     def __len__(self) -> int:
         return len(self.images)
 
     def __call__(self, indices: np.ndarray) -> np.ndarray:
-        canvas, fill = self.preprocessing.canvas, self.preprocessing.mean
+        canvas, fill, cache = self.preprocessing.canvas, self.preprocessing.mean, self.cache
         if (ready := canvas.paint_all(self.images, indices, fill)) is not None:
             return ready
         batch = np.empty((len(indices), *canvas.shape), canvas.depth)
@@ -26,6 +28,10 @@ class Loader:
         def load(row: int, index: int) -> None:
             picture = self.images.read(index, canvas.hints)
             batch[row] = canvas.paint(picture, self.images.name(index), fill)
+            if cache:
+                cache.write(index, batch[row])
 
-        list(decoders().map(load, range(len(indices)), indices.tolist()))
+        rows = enumerate(indices.tolist())
+        absent = [(row, i) for row, i in rows if not (cache and cache.read(i, batch[row]))]
+        list(decoders().map(lambda place: load(*place), absent))
         return batch

@@ -149,7 +149,7 @@ class Dense(Linear):
         return prod(shape), self.features
 
     def product(self, x: Array, kernel: Array, plain: bool) -> Array:
-        return x.reshape(len(x), len(kernel)) @ kernel
+        return ops.dense(x.reshape(len(x), len(kernel)), kernel, plain)
 
 
 @dataclass(frozen=True)

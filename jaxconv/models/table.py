@@ -13,6 +13,7 @@ from jaxconv.models import layers as rows
 from jaxconv.models.layers import BatchNorm, Layer, MaxPool, Pass, ReLU, Shape, Sigmoid, Tanh
 
 Table = tuple[Layer, ...]
+_IN_PLACE = (BatchNorm, ReLU, Tanh, Sigmoid)
 
 
 @dataclass(frozen=True)
@@ -126,8 +127,7 @@ def up_to(table: Table, name: str) -> Table:
     """The layers through `name` and its activation (as a blob in Caffe), or none if absent."""
     for i, layer in enumerate(table):
         if getattr(layer, "name", None) == name:
-            in_place = (BatchNorm, ReLU, Tanh, Sigmoid)
-            return *table[: i + 1], *takewhile(lambda x: isinstance(x, in_place), table[i + 1 :])
+            return *table[: i + 1], *takewhile(lambda x: isinstance(x, _IN_PLACE), table[i + 1 :])
         for branch in layer.tables if isinstance(layer, Branches) else ():
             if inner := up_to(branch, name):
                 return table[:i] + inner

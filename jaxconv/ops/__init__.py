@@ -7,6 +7,7 @@ gradients. The form follows from the platform and the shapes.
 from jaxconv.ops.convolution import conv
 from jaxconv.ops.normalization import lrn
 from jaxconv.ops.pooling import avg_pool, max_pool
+from jaxconv.ops.products import dense
 from jaxconv.ops.windows import Padding
 
-__all__ = ["Padding", "avg_pool", "conv", "lrn", "max_pool"]
+__all__ = ["Padding", "avg_pool", "conv", "dense", "lrn", "max_pool"]

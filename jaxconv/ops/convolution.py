@@ -7,13 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxconv.ops import winograd
 from jaxconv.ops.windows import (
     NO_PADDING,
     Padding,
-    images_per_chunk,
+    in_chunks,
     pad_maps,
-    sum_over_chunks,
+    take,
     window_slices,
+    window_table,
 )
 
 PATCH_BYTES = 8 << 20
@@ -80,13 +82,19 @@ def _space_to_depth(x: Array, kernel: Array, stride: int, padding: Padding) -> t
     return fold(pad_maps(x, (whole_blocks(0), whole_blocks(1)))), jnp.moveaxis(fold(filters), 0, 3)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(2,))
 def _unit_stride(x: Array, kernel: Array, padding: Padding) -> Array:
+    if tile := winograd.best_tile(x, kernel, padding):
+        return winograd.conv(x, kernel, padding, tile)
+    return _direct(x, kernel, padding)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _direct(x: Array, kernel: Array, padding: Padding) -> Array:
     return _definition(x, kernel, padding)
 
 
 def _forward(x: Array, kernel: Array, padding: Padding) -> tuple[Array, tuple[Array, Array]]:
-    return _unit_stride(x, kernel, padding), (x, kernel)
+    return _direct(x, kernel, padding), (x, kernel)
 
 
 def _backward(padding: Padding, saved: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
@@ -94,21 +102,28 @@ def _backward(padding: Padding, saved: tuple[Array, Array], dy: Array) -> tuple[
     height, width = kernel.shape[:2]
     (top, bottom), (left, right) = padding
     full = ((height - 1 - top, height - 1 - bottom), (width - 1 - left, width - 1 - right))
-    dx = _unit_stride(dy, kernel[::-1, ::-1].swapaxes(2, 3), full)
+    dx = _direct(dy, kernel[::-1, ::-1].swapaxes(2, 3), full)
     return dx, _kernel_gradient(x, dy, height, width, padding)
 
 
 def _kernel_gradient(x: Array, dy: Array, height: int, width: int, padding: Padding) -> Array:
     """Patches times the cotangent, as one matrix product per chunk of images."""
+    channels, outputs = x.shape[3], dy.shape[3]
 
-    def product(x: Array, dy: Array) -> Array:
-        patches = jnp.concatenate(window_slices(pad_maps(x, padding), height, width), 3)
-        return jnp.einsum("nhwp,nhwo->po", patches, dy, preferred_element_type=wide)
+    def product(x: Array, dy: Array) -> tuple[None, Array]:
+        if channels < 8:  # too few to fill a vector, so copy along the rows of each band
+            planes = pad_maps(jnp.moveaxis(x, 3, 0).reshape(-1, *x.shape[1:3], 1), padding)
+            patches = jnp.concatenate(window_slices(planes, height, width))
+            patches = patches.reshape(height * width * channels, -1)
+        else:
+            table = window_table(x.shape, (height, width), 1, dy.shape[1:3], padding)
+            patches = take(x, table.T).reshape(table.shape[1], -1).T
+        wide = jnp.promote_types(x.dtype, jnp.float32)
+        return None, jnp.matmul(patches, dy.reshape(-1, outputs), preferred_element_type=wide)
 
-    wide = jnp.promote_types(x.dtype, jnp.float32)
-    patch_bytes = dy.shape[1] * dy.shape[2] * height * width * x.shape[3] * x.itemsize
-    total = sum_over_chunks(product, images_per_chunk(len(x), patch_bytes, PATCH_BYTES), x, dy)
-    return total.reshape(height, width, x.shape[3], dy.shape[3]).astype(x.dtype)
+    patch_bytes = dy.shape[1] * dy.shape[2] * height * width * channels * x.itemsize
+    total = in_chunks(product, PATCH_BYTES // patch_bytes, x, dy)[1]
+    return total.reshape(height, width, channels, outputs).astype(x.dtype)
 
 
-_unit_stride.defvjp(_forward, _backward)
+_direct.defvjp(_forward, _backward)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxconv.ops.windows import NO_PADDING, Padding, pad_maps, window_slices
+from jaxconv.ops.windows import NO_PADDING, Padding, materialized, pad_maps, window_slices
 
 
 def max_pool(
@@ -79,7 +79,7 @@ def _backward(
     dx = dx.reshape(n, dx.shape[1] * stride, dx.shape[3] * stride, channels)
     (top, _), (left, _) = padding
     to_input = ((-top, top + shape[0] - dx.shape[1]), (-left, left + shape[1] - dx.shape[2]))
-    return (pad_maps(dx, to_input),)
+    return (materialized(pad_maps(dx, to_input)),)
 
 
 _max_of_slices.defvjp(_forward, _backward)

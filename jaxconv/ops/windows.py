@@ -1,9 +1,11 @@
-"""Padding, sliding windows and cache-sized chunks: what the tuned operators are built from."""
+"""Padding, windows and chunks of images: what the tuned operators are built from."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 Padding = tuple[tuple[int, int], tuple[int, int]]
@@ -32,18 +34,63 @@ def window_slices(x: Array, height: int, width: int, stride: int = 1) -> list[Ar
     ]
 
 
-def images_per_chunk(batch: int, bytes_per_image: int, budget: int) -> int:
-    return max(1, min(batch, budget // max(bytes_per_image, 1)))
+def window_table(
+    maps: tuple[int, ...], window: tuple[int, ...], step: int, grid: tuple[int, ...], pad: Padding
+) -> np.ndarray:
+    """(place in window, window): the pixel's number in NHW order, or -1 in the padding."""
+    p, q, n, i, j = np.indices((*window, maps[0], *grid), np.int32, sparse=True)
+    row, column = i * step + p - pad[0][0], j * step + q - pad[1][0]
+    inside = (row >= 0) & (row < maps[1]) & (column >= 0) & (column < maps[2])
+    return np.where(inside, (n * maps[1] + row) * maps[2] + column, -1).reshape(np.prod(window), -1)
 
 
-def sum_over_chunks(function: Callable[..., Array], size: int, *batches: Array) -> Array:
-    """Add up `function` over chunks of `size` images, so that its temporaries stay in the cache."""
-    count, rest = divmod(len(batches[0]), size)
+def take(x: Array, table: np.ndarray) -> Array:
+    """The channel vectors that a table names. XLA gathers three times faster than it stacks."""
+    pixels = x.reshape(-1, x.shape[-1])
+    return materialized(
+        pixels.at[table].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    )
+
+
+@jax.custom_jvp
+def materialized(x: Array) -> Array:
+    """`x`, computed once into memory.
+
+    XLA on CPU fuses a whole chain into each gather or window that reads it, and drops
+    `optimization_barrier` before it does. It cannot fuse into a loop, even this one, which runs only
+    if the first value is NaN and then sets it to NaN.
+    """
+    first = (0,) * x.ndim
+    return lax.while_loop(
+        lambda carry: carry[0],
+        lambda carry: (False, carry[1].at[first].set(jnp.nan)),
+        (jnp.isnan(x[first]), x),
+    )[1]
+
+
+materialized.defjvps(lambda tangent, *_: tangent)
+
+
+def in_chunks(function: Callable[..., Any], size: int, *batches: Array) -> tuple[Any, Any]:
+    """Apply `function` to about `size` images at a time, which bounds its temporaries.
+
+    It gives (rows for these images, terms of a sum); either may be None.
+    """
+    count = -(-len(batches[0]) // max(size, 1))
     if count <= 1:
-        return function(*batches)
+        return function(*batches)  # type: ignore[no-any-return]
+    total, size = len(batches[0]), -(-len(batches[0]) // count)
+    size = next((even for even in range(size, size // 2, -1) if total % even == 0), size)
 
-    def add_chunk(total: Array, index: Array) -> tuple[Array, None]:
-        chunks = (lax.dynamic_slice_in_dim(x, rest + index * size, size) for x in batches)
-        return total + function(*chunks), None
+    def chunked(x: Array) -> Array:
+        filled = jnp.pad(x, [(0, -total % size)] + [(0, 0)] * (x.ndim - 1))
+        return filled.reshape(-1, size, *x.shape[1:])
 
-    return jax.lax.scan(add_chunk, function(*(x[:rest] for x in batches)), jnp.arange(count))[0]
+    def add_chunk(sums: Any, chunks: list[Array]) -> tuple[Any, Any]:
+        rows, terms = function(*chunks)
+        return jax.tree.map(jnp.add, sums, terms), rows
+
+    terms = jax.eval_shape(function, *(x[:size] for x in batches))[1]
+    start = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), terms)
+    sums, rows = lax.scan(add_chunk, start, [chunked(x) for x in batches])
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:total], rows), sums

@@ -121,10 +121,18 @@ class TrainConfig(CommonConfig):
     """Use only repeatable GPU kernels."""
     checkpoint_every: int | None = None
     """In steps. One is saved at each validation too."""
+    cache_dir: str | None = None
+    """Keep decoded pixels in this folder instead of in memory."""
+    cache_size: str | None = None
+    """For decoded pixels, such as 500MB: 2GB of memory, or half the free disk."""
 
     def __post_init__(self) -> None:
         for name in ("image_size", "resize"):
             object.__setattr__(self, name, _as_size(name, getattr(self, name)))
+        for name in ("cache_dir", "cache_size"):  # a Path, or a number of bytes
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, str(value))
+        _as_bytes(self.cache_size)
         for field in fields(self):
             value = getattr(self, field.name)
             if get_origin(field.type) is tuple:
@@ -144,6 +152,10 @@ class TrainConfig(CommonConfig):
             defaults = {k: v for k, v in defaults.items() if k not in ("steps", "epochs")}
         untouched = {f.name for f in fields(self) if getattr(self, f.name) == f.default}
         return replace(self, **{k: v for k, v in defaults.items() if k in untouched})
+
+    @property
+    def cache_bytes(self) -> int | None:
+        return _as_bytes(self.cache_size)
 
     @property
     def chooses_on_validation(self) -> bool:
@@ -183,3 +195,11 @@ def _as_size(name: str, value: Any) -> tuple[int, int] | None:
     if not (match := re.fullmatch(r"([1-9]\d*)(?:[xX]([1-9]\d*))?", text)):
         raise UserError(f"{flag(name)} is a side such as 64, or HxW such as 48x64, not {text!r}")
     return int(match[1]), int(match[2] or match[1])
+
+
+def _as_bytes(text: str | None) -> int | None:
+    if text is None:
+        return None
+    if not (match := re.fullmatch(r"(\d+\.?\d*) ?([KMGT]?)(I?)B?", text.upper())):
+        raise UserError(f"--cache-size is a size such as 500MB or 20GB, not {text!r}")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " "))

@@ -18,7 +18,7 @@ from jaxconv.training.job import Job
 
 MAY_CHANGE = {
     *("steps", "epochs", "parallel", "devices", "deterministic"),
-    *("checkpoint_every", "skip_unreadable"),
+    *("checkpoint_every", "skip_unreadable", "cache_dir", "cache_size"),
 }
 _OR_START_ANEW = "Undo the change to resume it, or give another --out"
 

@@ -22,6 +22,7 @@ class History:
     metrics_bytes: int = 0
     timed_images: int = 0
     timed_seconds: float = 0.0
+    waited_seconds: float = 0.0
 
     def record_validation(self, top1: float, loss: float, config: Any) -> None:
         """The best has the highest accuracy, and among equals the lowest loss."""

@@ -52,7 +52,7 @@ class Loop:
 
     def _train(self, state: State) -> State:
         history, config = self.history, self.config
-        clock = None
+        clock, waited_before = None, history.waited_seconds
         with (
             closing(self.feed.dispatches(history.step)) as dispatches,
             progress("Training", config.steps, history.step) as update,
@@ -73,6 +73,7 @@ class Loop:
                 else:
                     history.timed_images += count * config.batch_size
                     history.timed_seconds += time.monotonic() - clock
+                    history.waited_seconds = waited_before + self.feed.waited
                 clock = time.monotonic()
                 if stop:
                     raise Interrupted(stop, history.step)

@@ -15,6 +15,7 @@ from jaxconv.classifier import Classifier
 from jaxconv.console import note
 from jaxconv.data import Dataset
 from jaxconv.data.batches import training_batch
+from jaxconv.data.cache import open_caches
 from jaxconv.data.loader import Loader
 from jaxconv.evaluation import report
 from jaxconv.evaluation.metrics import Evaluation, headline
@@ -27,6 +28,8 @@ from jaxconv.training.folder import RunFolder
 from jaxconv.training.job import Job, prepare
 from jaxconv.training.loop import Loop
 from jaxconv.training.step import Learner
+
+RESIDENT_BYTES = 256 * 10**6
 
 
 def run(
@@ -56,14 +59,31 @@ def _start(job: Job, folder: RunFolder, asked: TrainConfig) -> Loop:
         f"{config.optimizer} at {config.lr:g}, {config.precision}, {job.layout.name} layout on "
         f"{job.layout.mesh.size} x {job.layout.mesh.devices.flat[0].device_kind}"
     )
-    feed = Feed(learner, Loader(train.images, preprocessing), train.labels)
-    return Loop(feed, folder, _validator(job))
+    resident = _fits_on_device(job, len(train) * preprocessing.canvas.nbytes)
+    loaders = _loaders(job, resident)
+    feed = Feed(learner, loaders["train"], train.labels, resident)
+    return Loop(feed, folder, _validator(job, loaders["val"]) if "val" in loaders else None)
 
 
-def _validator(job: Job) -> Callable[[Variables], Evaluation] | None:
-    if not (val := job.examples.splits.get("val")):
-        return None
-    loader = Loader(val.images, job.preprocessing)
+def _fits_on_device(job: Job, size: int) -> bool:
+    copies = job.layout.mesh.size if job.layout.platform == "cpu" else 1
+    limit = job.config.cache_bytes
+    return size * copies <= min(RESIDENT_BYTES, RESIDENT_BYTES if limit is None else limit)
+
+
+def _loaders(job: Job, resident: bool) -> dict[str, Loader]:
+    parts = {name: split.images for name, split in job.examples.splits.items() if name != "test"}
+    folder = Path(job.config.cache_dir).expanduser() if job.config.cache_dir else None
+    cached = [name for name in parts if folder or name == "val" or not resident]
+    caches = open_caches(
+        [parts[x] for x in cached], job.preprocessing, folder, job.config.cache_bytes
+    )
+    by_name = dict(zip(cached, caches, strict=True))
+    return {name: Loader(parts[name], job.preprocessing, by_name.get(name)) for name in parts}
+
+
+def _validator(job: Job, loader: Loader) -> Callable[[Variables], Evaluation]:
+    val = job.examples.splits["val"]
     outputs = inference.outputs_of(job.layout, job.preprocessing, job.config.precision)
     forward = job.layout.launch_forward(inference.log_probabilities_of(outputs))
 
@@ -94,6 +114,10 @@ def _finish(job: Job, folder: RunFolder, loop: Loop, variables: Variables) -> No
     with replacing(folder.report) as partial_page:
         partial_page.write_text(page, "utf-8", errors="replace")
     totals = {"steps": history.step, "images_per_second": history.images_per_second}
+    totals["input_wait"] = waiting = history.waited_seconds / max(history.timed_seconds, 1e-9)
+    note(f"{history.images_per_second:,.0f} images/s, waiting for input {waiting:.0%} of the time")
+    if waiting > 0.2 and history.timed_seconds > 10:
+        note("To wait less, raise --cache-size, or give --cache-dir on a fast disk, or more cores")
     # Last of all: a run that has a summary is finished.
     write_json(folder.summary, evaluation.summary() | totals | {"crops": config.crops})
 

@@ -71,7 +71,11 @@ class Learner:
             shrink = jnp.minimum(config.clip * lax.rsqrt(square), 1)
             gradients = jax.tree.map(lambda g: g * shrink, gradients)
         rate = learning_rate(config, state["step"]) * config.gamma ** state["drops"]
-        updates, optimizer = self._rule(rate).update(gradients, state["optimizer"], state["params"])
+        # Unless the update waits for the whole backward pass, XLA on CPU copies every weight first.
+        late_rate = rate + 0 * sum(g.ravel()[0] for g in jax.tree.leaves(gradients) if g.ndim > 1)
+        updates, optimizer = self._rule(late_rate).update(
+            gradients, state["optimizer"], state["params"]
+        )
         params = optax.apply_updates(state["params"], updates)
         changed = {
             "step": state["step"] + 1,

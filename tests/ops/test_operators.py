@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jaxconv import ops
-from jaxconv.ops import convolution
+from jaxconv.ops import convolution, winograd
 from tests.helpers import assert_close
 
 
@@ -33,10 +33,43 @@ def test_convolution(seed, monkeypatch):
     monkeypatch.setattr(convolution, "PATCH_BYTES", 20_000)
     rng = np.random.default_rng(seed)
     rows, columns, stride, groups = rng.integers(1, [8, 8, 5, 4]).tolist()
-    x = rng.normal(size=(rng.integers(1, 8), *rng.integers(7, 18, 2), groups * rng.integers(1, 5)))
+    x = rng.normal(size=(rng.integers(1, 8), *rng.integers(7, 18, 2), groups * rng.integers(1, 11)))
     kernel = rng.normal(size=(rows, columns, x.shape[3] // groups, groups * rng.integers(1, 5)))
     conv = partial(ops.conv, stride=stride, padding=random_padding(rng, 3), groups=groups)
     check_against_definition(conv, x, kernel)
+
+
+@pytest.mark.parametrize(("taps", "tile"), [(t, m) for t in (2, 3, 5, 7) for m in range(2, 10 - t)])
+def test_every_winograd_tile(taps, tile, monkeypatch):
+    monkeypatch.setattr(winograd, "best_tile", lambda *_: tile)
+    monkeypatch.setattr(winograd, "CHUNK_BYTES", 30_000)
+    rng = np.random.default_rng([taps, tile])
+    x = rng.normal(size=(rng.integers(1, 8), *rng.integers(7, 18, 2), 9)).clip(0)
+    conv = partial(ops.conv, padding=random_padding(rng, 3))
+    check_against_definition(conv, x, rng.normal(size=(taps, taps, 9, 6)), tolerance=1e-4)
+
+
+def test_winograd_is_chosen_for_wide_float32_layers_only():
+    def tile(dtype, channels):
+        x, kernel = jnp.zeros((8, 28, 28, channels), dtype), jnp.zeros((3, 3, channels, 64), dtype)
+        return winograd.best_tile(x, kernel, ((1, 1), (1, 1)))
+
+    assert tile("float32", 64)
+    assert not tile("bfloat16", 64)
+    assert not tile("float32", 3)
+
+
+@pytest.mark.parametrize("shape", [(1, 5, 3), (7, 9, 4), (3, 1024, 1024)])
+def test_dense(shape):
+    rng = np.random.default_rng(0)
+    check_against_definition(ops.dense, rng.normal(size=shape[:2]), rng.normal(size=shape[1:]))
+
+
+def test_nan_reaches_the_output_and_nothing_else_changes():
+    x = jnp.ones((2, 8, 8, 1)).at[0, 0, 0, 0].set(jnp.nan)
+    y = winograd.conv(x, jnp.ones((3, 3, 1, 1)), ((0, 0), (0, 0)), 2)
+    assert np.isnan(y[0, 0, 0, 0])
+    assert_close(y[1], np.full((6, 6, 1), 9))
 
 
 def test_convolution_is_grouped_cross_correlation():

@@ -1,0 +1,24 @@
+"""Process-wide settings that a command may make and a library may not."""
+
+import ctypes
+import os
+import platform
+
+from jaxconv.files import cache_folder
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+
+
+def tune_process() -> None:
+    """Keep compiled programs between runs, and freed memory between steps."""
+    import jax
+
+    folder = cache_folder() / "compiled"
+    existing = next(path for path in folder.absolute().parents if path.exists())
+    if not jax.config.jax_compilation_cache_dir and os.access(existing, os.W_OK):
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    # By default glibc hands large buffers back at once, and each step faults them all in again.
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_MAX_" not in os.environ:
+        for setting, value in [(_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_ARENA_MAX, 1)]:
+            ctypes.CDLL(None).mallopt(setting, value)

@@ -1,0 +1,34 @@
+"""The dense layer's matrix products, arranged for a small batch against a large kernel."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxconv.ops.windows import materialized
+
+
+def dense(x: Array, kernel: Array, plain: bool = False) -> Array:
+    """(batch, inputs) times (inputs, outputs)."""
+    if plain:
+        return x @ kernel
+    return lax.platform_dependent(x, kernel, cpu=_on_cpu, default=jnp.matmul)
+
+
+@jax.custom_vjp
+def _on_cpu(x: Array, kernel: Array) -> Array:
+    """As a 1x1 convolution, for which XLA packs a large kernel twice as fast."""
+    if len(x) == 1 or kernel.size < 1 << 20:
+        return x @ kernel
+    names = ("NWC", "WIO", "NWC")
+    return lax.conv_general_dilated(
+        x[:, None], kernel[None], (1,), "VALID", dimension_numbers=names
+    )[:, 0]
+
+
+def _backward(saved: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
+    """The kernel goes on the left, where it is read in place."""
+    x, kernel = saved
+    return materialized(kernel @ materialized(dy.T)).T, materialized(x.T) @ dy
+
+
+_on_cpu.defvjp(lambda x, kernel: (_on_cpu(x, kernel), (x, kernel)), _backward)

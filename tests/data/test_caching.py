@@ -1,0 +1,75 @@
+import os
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from jaxconv.data import images as images_module
+from jaxconv.data import open_dataset
+from jaxconv.data.bands import Bands
+from jaxconv.data.cache import open_caches
+from jaxconv.data.canvas import Canvas
+from jaxconv.data.loader import Loader
+from jaxconv.data.preprocessing import Preprocessing
+from jaxconv.data.survey import survey
+from tests.helpers import blobs, write_folders
+
+ALL = np.arange(9)
+
+
+@pytest.fixture
+def images(tmp_path):
+    return (
+        open_dataset(write_folders(tmp_path / "data", *blobs(9), suffix=".bmp"))
+        .splits["train"]
+        .images
+    )
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    paths, read = [], images_module.read_file
+    monkeypatch.setattr(images_module, "read_file", lambda *a: paths.append(a[0]) or read(*a))
+    return paths
+
+
+def loader(images, folder=None, budget=None, side=8):
+    preprocessing = Preprocessing(Canvas(Bands.all(3), (side, side)), (8, 8), (0,) * 3, (1,) * 3)
+    return Loader(images, preprocessing, *open_caches([images], preprocessing, folder, budget))
+
+
+def replace_keeping_size_and_date(path):
+    before = path.stat()
+    Image.new("RGB", (12, 12), "white").save(path)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def test_survey_decodes_only_what_changed(images, decoded):
+    canvas = Canvas(Bands.all(3), (8, 8))
+    first = survey(images, canvas, "").records
+    replace_keeping_size_and_date(images.root / images.name(4))
+    second = survey(images, canvas, "").records
+    assert decoded[9:] == [images.root / images.name(4)]
+    assert (first != second).tolist() == [i == 4 for i in range(9)]
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+@pytest.mark.parametrize(("budget", "uncached"), [(None, 0), (800, 5), (0, 9)])
+def test_cache_of_any_size_gives_the_same_batches(
+    images, decoded, tmp_path, on_disk, budget, uncached
+):
+    load = loader(images, tmp_path / "cache" if on_disk else None, budget)
+    np.testing.assert_array_equal(load(ALL), load(ALL[::-1])[::-1])
+    assert len(decoded) == 9 + uncached
+
+
+def test_disk_cache_is_never_stale_or_torn(images, decoded, tmp_path):
+    folder = tmp_path / "cache"
+    clean = loader(images, folder)(ALL)
+    (file,) = folder.iterdir()
+    file.write_bytes(file.read_bytes()[:-100])
+    np.testing.assert_array_equal(loader(images, folder)(ALL), clean)
+    assert len(decoded) == 10
+    assert loader(images, folder, side=10)(ALL).shape == (9, 10, 10, 3)
+    replace_keeping_size_and_date(images.root / images.name(4))
+    assert (loader(images, folder)(ALL)[4] == 255).all()
