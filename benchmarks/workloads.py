@@ -44,6 +44,8 @@ def learner_for(case: Case, devices: list, layout: str = "data", plain: bool = F
     model = model.clone(plain_ops=plain)
     config = TrainConfig(
         steps=1,
+        momentum=0.9,
+        gamma=0.1,
         batch_size=case.batch,
         lr=1e-4,
         optimizer="sgd",

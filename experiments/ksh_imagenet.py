@@ -11,6 +11,7 @@ from jaxconv.evaluation import pictures, plots
 from jaxconv.models import AlexNet, ConvNet
 from jaxconv.models.initial import Scheme
 from jaxconv.models.layers import LRN, Conv, MaxPool
+from jaxconv.training.defaults import with_margin
 
 PAPER: dict[str, Any] = {
     "epochs": 90,
@@ -72,9 +73,8 @@ def main(
 
 def recipe(config: TrainConfig, init: Scheme, images: int, pca: bool) -> TrainConfig:
     config = config.with_defaults(**PAPER, lighting=0.1 if pca else 0.0)
-    size: Any = config.image_size
     return config.with_defaults(
-        resize=tuple(256 if side == 227 else round(side * 256 / 224) for side in size),
+        resize=with_margin(config.image_size),
         # The paper's small weights suit pixels of 0 to 255, and He's rule a deviation of 1.
         normalize="mean-image" if init == "paper" else "standard",
         # An epoch of a small set is a few steps, and its validation score is noisy.

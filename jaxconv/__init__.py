@@ -17,6 +17,6 @@ _HOMES = {"Classifier": "classifier", "TrainConfig": "training.config", "UserErr
 def __getattr__(name: str) -> Any:
     if name in __all__:
         return getattr(import_module(f"jaxconv.{_HOMES.get(name, 'api')}"), name)
-    if name in ("data", "models", "ops"):
+    if name in ("data", "interop", "models", "ops"):
         return import_module(f"jaxconv.{name}")
     raise AttributeError(f"module 'jaxconv' has no attribute {name!r}")

@@ -10,8 +10,8 @@ from typing import Any
 import flax.linen as nn
 import numpy as np
 
-from jaxconv import models
-from jaxconv.classifier import DESCRIPTION, Classifier
+from jaxconv import interop, models
+from jaxconv.classifier import DESCRIPTION, WEIGHTS, Classifier
 from jaxconv.console import note
 from jaxconv.data import Dataset, open_dataset
 from jaxconv.data.sources import Data
@@ -19,7 +19,7 @@ from jaxconv.data.survey import readable
 from jaxconv.errors import UserError
 from jaxconv.evaluation import scoring
 from jaxconv.evaluation.metrics import Evaluation
-from jaxconv.files import read_json, write_json
+from jaxconv.files import check_unused, read_json, write_json
 from jaxconv.models import ConvNet
 from jaxconv.parallel.devices import find_devices
 from jaxconv.training.config import TrainConfig
@@ -28,7 +28,7 @@ Source = str | Path | Classifier
 
 
 def fit(
-    model: nn.Module | str,
+    model: nn.Module | str | Classifier | None,
     data: Data,
     config: TrainConfig | None = None,
     out: str | Path | None = None,
@@ -38,17 +38,22 @@ def fit(
 
     Args:
         model: a model's name, a `ConvNet` (its last layer is sized to the data's classes), or any
-            Linen module that maps NHWC images to logits.
+            Linen module that maps NHWC images to logits. To fine-tune, give a `Classifier`, or
+            set `config.weights`, with which the model may be None.
         val: validation data, in place of any that `data` has.
     """
     from jaxconv.training.examples import check_trainable
     from jaxconv.training.run import run  # orbax takes a second to import
 
     config = config or TrainConfig()
+    if config.solver:
+        from jaxconv.interop.caffe import solver_settings
+
+        config = config.with_defaults(**solver_settings(config.solver))
     if config.folds and not config.fold:
         raise UserError("fit trains one model: give `fold` too, or call jaxconv.cross_validate")
     devices = find_devices(config.devices, cpu_default=2 if config.parallel == "towers" else 1)
-    network = models.by_name(model) if isinstance(model, str) else model
+    network, pretrained = _starting_point(model, config.weights)
     dataset = open_dataset(data)
     check_trainable(dataset)
     if val is not None:
@@ -59,15 +64,13 @@ def fit(
         folder = Path(out or stack.enter_context(tempfile.TemporaryDirectory())).expanduser()
         if (root := dataset.class_folders) and folder.resolve().is_relative_to(root.resolve()):
             raise UserError(f"{folder} would be read as a class of {root}: put --out elsewhere")
-        return run(network, dataset, config, folder, devices)
+        return run(network, dataset, config, folder, devices, pretrained)
 
 
 def cross_validate(
-    model: nn.Module | str, data: Data, config: TrainConfig, out: str | Path
+    model: nn.Module | str | Classifier | None, data: Data, config: TrainConfig, out: str | Path
 ) -> dict[str, Any]:
     """Train each of `config.folds` folds of the training images in a subfolder of `out`."""
-    from jaxconv.training.folder import check_unused
-
     if not config.folds:
         raise UserError("cross-validation needs the number of folds")
     out, dataset, summaries = Path(out), open_dataset(data), []
@@ -93,13 +96,22 @@ def cross_validate(
 
 
 def load(source: Source, model: nn.Module | None = None) -> Classifier:
-    """Open a run or a model folder. Weights of a user's own module need that `model`."""
+    """Open a run, a model folder, `hf:OWNER/NAME`, or a .safetensors, .pth or .caffemodel file.
+
+    `model` is needed only for a user's own module, and for a caffemodel that lacks its network.
+    """
     if isinstance(source, Classifier):
         return source
+    if str(source).startswith("hf:"):
+        return interop.pytorch.load_from_hub(str(source).removeprefix("hf:"))
     path = Path(source).expanduser()
-    for folder in (path, path / "model"):
+    for folder in (path.parent,) if path.name in (DESCRIPTION, WEIGHTS) else (path, path / "model"):
         if (folder / DESCRIPTION).exists():
             return Classifier.open(folder, model)
+    if path.is_file() and path.suffix.lower() in (".safetensors", ".pth", ".pt", ".bin"):
+        return interop.pytorch.load(path)
+    if path.is_file() and path.suffix.lower() in (".caffemodel", ""):
+        return interop.caffe.load(None, path, fallback=model)
     if (path / "checkpoints").exists():
         raise UserError(f"{path} has not finished: run its training command again")
     if (path / "fold1").exists():
@@ -114,6 +126,7 @@ def evaluate(
     *,
     split: str | None = None,
     crops: int = 1,
+    dense: Sequence[int] = (),
     batch_size: int | None = None,
     skip_unreadable: bool = False,
 ) -> Evaluation:
@@ -122,7 +135,31 @@ def evaluate(
     name, images = scoring.split_to_score(members, open_dataset(data), split)
     if skip_unreadable:
         images = images.take(readable(images.images, members[0].preprocessing.canvas))
-    return scoring.score(members, images, name, crops, batch_size)
+    return scoring.score(members, images, name, crops, batch_size, dense)
+
+
+def _starting_point(
+    model: nn.Module | str | Classifier | None, weights: str | None
+) -> tuple[nn.Module, Classifier | None]:
+    from jaxconv.training.transfer import check_same_weights
+
+    network = models.by_name(model) if isinstance(model, str) else model
+    if not weights and isinstance(network, nn.Module):
+        return network, None
+    if isinstance(network, Classifier) and not weights:
+        pretrained = network
+    elif weights and not isinstance(network, Classifier):
+        is_caffe = weights.lower().endswith(".caffemodel")
+        pretrained = load(weights, network if is_caffe else None)
+    else:
+        raise UserError(
+            "give a model, a Classifier or `weights` to start from, and only one source"
+        )
+    if not isinstance(pretrained.model, ConvNet):
+        raise UserError("only a network made from a table of layers can be fine-tuned")
+    if isinstance(network, ConvNet):
+        check_same_weights(network, pretrained, weights)
+    return pretrained.model, pretrained
 
 
 def _with_validation(dataset: Dataset, other: Dataset) -> Dataset:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
 
 
 class UserError(ValueError):
@@ -30,3 +32,11 @@ def check_positive(**flags: float | None) -> None:
     for name, value in flags.items():
         if value is not None and not value > 0:
             raise UserError(f"--{name.replace('_', '-')} must be above 0, not {value}")
+
+
+def needs_extra(package: str, purpose: str, extra: str = "all") -> Any:
+    try:
+        return import_module(package)
+    except ImportError:
+        cure = f"pip install {package}, or install jaxconv with its `{extra}` extra"
+        raise UserError(f"{purpose} needs {package}: {cure}") from None

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from jaxconv.errors import UserError, reading
+from jaxconv.errors import UserError, reading, some
 
 FORMAT_VERSION = 1
 PARTIAL = ".partial"
@@ -48,3 +48,11 @@ def cache_folder() -> Path:
     """For what only saves time, and may be deleted at any moment between runs."""
     base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return Path(os.environ.get("JAXCONV_CACHE") or base / "jaxconv")
+
+
+def check_unused(path: Path) -> None:
+    """Refuse to write among other files. Hidden ones, such as a lock, do not count."""
+    if path.exists() and not path.is_dir():
+        raise UserError(f"{path} is a file: give a new or empty folder as --out")
+    if names := sorted(entry.name for entry in path.glob("[!.]*")):
+        raise UserError(f"{path} holds other files ({some(names, 3)}): give a new or empty --out")

@@ -1,7 +1,6 @@
 """Running a network over many images, in order and on all devices."""
 
 from collections.abc import Callable, Iterator
-from math import prod
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,7 @@ from jax import Array
 
 from jaxconv.console import progress
 from jaxconv.data.batches import in_order, prefetched
-from jaxconv.data.loader import Loader
+from jaxconv.data.loader import Loader, Ready
 from jaxconv.data.preprocessing import Preprocessing
 from jaxconv.errors import UserError, check_positive
 from jaxconv.models.calling import Variables, mode
@@ -51,7 +50,7 @@ def log_probabilities_of(outputs: Callable[..., Array], crops: int = 1) -> Calla
 def stream(
     forward: Callable[..., Array],
     variables: Variables,
-    loader: Loader,
+    loader: Loader | Ready,
     layout: Layout,
     batch_size: int | None = None,
     title: str = "Scoring",
@@ -59,7 +58,7 @@ def stream(
     """The rows that a launched `forward` gives for each image, a batch at a time."""
     if batch_size is None:
         pixels = _PIXELS_PER_DEVICE["cpu" if layout.platform == "cpu" else "other"]
-        batch_size = layout.shards * min(max(pixels // prod(loader.preprocessing.crop), 1), 256)
+        batch_size = layout.shards * min(max(pixels // loader.pixels, 1), 256)
     check_positive(batch_size=batch_size)
     # One shape for all batches, from few choices, so that little has to be compiled.
     size = min(batch_size, 1 << max(len(loader) - 1, 0).bit_length())

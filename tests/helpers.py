@@ -8,7 +8,12 @@ import jax
 import numpy as np
 from PIL import Image
 
+from jaxconv import Classifier
+from jaxconv.data.bands import Bands
+from jaxconv.data.canvas import Canvas
+from jaxconv.data.preprocessing import Preprocessing
 from jaxconv.models import ConvNet
+from jaxconv.models.calling import abstract_variables
 from jaxconv.models.layers import LRN, BatchNorm, Conv, Dense, Dropout, MaxPool, ReLU
 
 
@@ -71,3 +76,22 @@ def run_python(*args, **options):
     out, err = process.communicate(timeout=600)
     assert process.returncode == 0, err
     return out
+
+
+def random_classifier(model, side, bands=3, classes=None, canvas=None):
+    """With every variable random, biases and statistics included, and no compilation."""
+    rng = np.random.default_rng(0)
+
+    def draw(path, x):
+        if path[-1].key == "kernel":
+            return rng.normal(0, (2 * x.shape[-1] / x.size) ** 0.5, x.shape).astype("f4")
+        return rng.uniform(
+            *(0.5, 1.5) if path[-1].key in ("var", "scale") else (0, 0.2), x.shape
+        ).astype("f4")
+
+    variables = jax.tree.map_with_path(draw, abstract_variables(model, (side, side, bands)))
+    canvas = canvas or Canvas(Bands.all(bands), (side, side))
+    mean = tuple(100.0 + band for band in range(bands))
+    preprocessing = Preprocessing(canvas, (side, side), mean, (50.0,) * bands)
+    classes = classes or [f"class{i}" for i in range(model.num_classes)]
+    return Classifier(model, variables, preprocessing, classes)

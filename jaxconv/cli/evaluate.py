@@ -14,6 +14,7 @@ def main(
     json: bool = False,
     top_k: int = 5,
     crops: Literal[1, 10] = 1,
+    dense: tuple[int, ...] = (),
     split: Literal["train", "val", "test"] | None = None,
     skip_unreadable: bool = False,
     batch_size: int | None = None,
@@ -25,6 +26,7 @@ def main(
         paths: Runs or models, then the data set.
         json: Print JSON, with accuracies as fractions.
         crops: The centre, or the centre, the corners and their mirror images.
+        dense: Slide the network over whole pictures with these short sides, as VGG did.
         split: By default test if there is one, else validation.
     """
     from jaxconv.parallel.devices import find_devices
@@ -38,6 +40,7 @@ def main(
         paths[-1],
         split=split,
         crops=crops,
+        dense=dense,
         batch_size=batch_size,
         skip_unreadable=skip_unreadable,
     )

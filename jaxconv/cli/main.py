@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
+from keyword import iskeyword
 
 from jaxconv.cli.running import run_command
 
@@ -13,13 +14,16 @@ COMMANDS = {
     "predict": "classify image files and folders",
     "check": "list a data set's classes, sizes, faults and duplicates",
     "summary": "print a network's layers, parameters and FLOPs",
+    "import": "turn a Caffe network and its weights into a model",
+    "export": "write a model as ONNX",
 }
 
 
 def main(args: Sequence[str] | None = None) -> None:
     name, *rest = (sys.argv[1:] if args is None else args) or ["--help"]
     if name in COMMANDS:
-        run_command(import_module(f"jaxconv.cli.{name}").main, rest, f"jaxconv {name}")
+        module = import_module(f"jaxconv.cli.{name}" + "_" * iskeyword(name))
+        run_command(module.main, rest, f"jaxconv {name}")
     elif name == "--version":
         print(version("jaxconv"))
     elif name in ("-h", "--help"):

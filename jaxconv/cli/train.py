@@ -12,18 +12,21 @@ def main(
     out: Path,
     training: TrainConfig,
     network: NetworkOptions,
-    model: str = "smallcnn",
+    model: str | None = None,
     val: str | None = None,
 ) -> None:
     """Train a classifier. The same command resumes. --help-all lists every setting.
 
     Args:
-        data: Class folders, a CSV, a Caffe list, IDX, .npz, .mat or tfds:NAME.
+        data: Class folders, a CSV, a Caffe list or LMDB, IDX, .npz, .mat or tfds:NAME.
         out: The folder for this run.
-        model: smallcnn, lenet, alexnet, caffenet, vgg11, vgg13, vgg16, vgg19, or vgg16_bn etc.
+        model: smallcnn (the default), lenet, alexnet, caffenet, nin, googlenet, vgg11 to vgg19.
         val: Separate validation data.
     """
-    chosen = jaxconv.models.by_name(model, **network.given())
+    from_weights = training.weights and not model and not network.given()
+    chosen = (
+        None if from_weights else jaxconv.models.by_name(model or "smallcnn", **network.given())
+    )
     if training.folds and val:
         raise UserError("--folds takes validation data from train: leave out --val")
     if training.folds and not training.fold:

@@ -22,6 +22,7 @@ class Augmentation:
         mirror, flip: reverse left and right, or top and bottom, half of the time.
         zoom: scale by up to 1 + zoom either way.
         shear, rotation: up to this many degrees either way.
+        scales: shrink the canvas to a random short side in this range before cropping.
         lighting: (3, 3) directions of colour noise for the first three bands, in pixel levels.
     """
 
@@ -32,14 +33,20 @@ class Augmentation:
     zoom: float = 0.0
     shear: float = 0.0
     rotation: float = 0.0
+    scales: tuple[int, ...] = ()
     lighting: np.ndarray | None = None
+
+    @property
+    def at_most_mirrors(self) -> bool:
+        others = self.crop, self.shift, self.flip, self.zoom, self.shear, self.rotation, self.scales
+        return self.lighting is None and not any(others)
 
     def __call__(self, preprocessing: Preprocessing, keys: Array, canvases: Array) -> Array:
         return jax.vmap(partial(self._one, preprocessing))(keys, canvases)
 
     def _one(self, preprocessing: Preprocessing, key: Array, canvas: Array) -> Array:
-        draws = random.uniform(key, (10,), jnp.float32)
-        place, coins, amounts, colour = jnp.split(draws, [2, 4, 7])
+        draws = random.uniform(key, (11,), jnp.float32)
+        place, coins, amounts, colour, scale = jnp.split(draws, [2, 4, 7, 10])
         crop = preprocessing.crop
         border = np.round(self.shift * np.array(crop)).astype(int)
         room = np.array(preprocessing.margin) * self.crop + 2 * border
@@ -47,6 +54,9 @@ class Augmentation:
         corner = first + (place * (room + 1)).astype(jnp.int32)
 
         image = preprocessing.normalize(canvas)
+        if self.scales:
+            image = _jittered(image, crop, self.scales, scale[0], place)
+            corner = jnp.zeros(2, jnp.int32)
         if self.zoom or self.shear or self.rotation:
             image = _warp(image, corner, crop, self._matrix(2 * amounts - 1))
         else:
@@ -70,6 +80,17 @@ class Augmentation:
         angle = jnp.radians(self.rotation * amounts[2])
         cos, sin = jnp.cos(angle), jnp.sin(angle)
         return scale * jnp.array([[cos - sin * slant, -sin], [sin + cos * slant, cos]])
+
+
+def _jittered(
+    image: Array, crop: tuple[int, int], scales: tuple[int, ...], draw: Array, place: Array
+) -> Array:
+    factor = (scales[0] + draw * (scales[1] - scales[0])) / min(image.shape[:2])
+    corner = place * (factor * jnp.array(image.shape[:2]) - jnp.array(crop))
+    shape = *crop, image.shape[2]
+    return jax.image.scale_and_translate(
+        image, shape, (0, 1), jnp.full(2, factor), -corner, "linear"
+    )
 
 
 def _warp(image: Array, corner: Array, crop: tuple[int, int], matrix: Array) -> Array:

@@ -5,6 +5,7 @@ import os
 import shutil
 import weakref
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -85,11 +86,11 @@ def _checksum(index: int, canvas: np.ndarray) -> bytes:
 
 
 def open_caches(
-    parts: list[Images], preprocessing: Preprocessing, folder: Path | None, budget: int | None
+    parts: Iterable[tuple[Images, Preprocessing]], folder: Path | None, budget: int | None
 ) -> list[MemoryCache | DiskCache]:
     """A cache for each part of a data set. The budget, in bytes, is shared in order."""
     caches: list[MemoryCache | DiskCache] = []
-    for images in parts:
+    for images, preprocessing in parts:
         if folder and images.stamp(0):
             caches.append(DiskCache(images, preprocessing, folder, budget))
         else:

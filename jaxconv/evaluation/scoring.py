@@ -1,13 +1,13 @@
 """Scoring classifiers, alone or as an ensemble, on the right part of a data set."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from jaxconv.classifier import Classifier
 from jaxconv.data import Dataset, Split
-from jaxconv.data.images import Images
 from jaxconv.errors import UserError
+from jaxconv.evaluation import dense
 from jaxconv.evaluation.metrics import Evaluation
 
 HELD_OUT = "val, held out from train"
@@ -42,23 +42,27 @@ def score(
     name: str,
     crops: int = 1,
     batch_size: int | None = None,
+    scales: Sequence[int] = (),
 ) -> Evaluation:
+    """With `scales`, by dense evaluation at those short sides."""
+    if scales and crops != 1:
+        raise UserError("give --dense or --crops 10, not both")
+
+    def outputs(member: Classifier) -> Iterator[np.ndarray]:
+        if scales:
+            return dense.log_probabilities(member, split.images, scales)
+        return member.log_probabilities(split.images, crops, batch_size)
+
     classes = classifiers[0].classes
     if any(sorted(other.classes) != sorted(classes) for other in classifiers):
         raise UserError("the models of an ensemble must have the same classes")
-    if len(classifiers) == 1:
-        batches = classifiers[0].log_probabilities(split.images, crops, batch_size)
-    else:
-        batches = _averaged(classifiers, split.images, crops, batch_size)
+    batches = _averaged(classifiers, outputs) if classifiers[1:] else outputs(classifiers[0])
     return Evaluation.of(batches, split.labels, classes, name)
 
 
-def _averaged(
-    classifiers: Sequence[Classifier], images: Images, crops: int, batch_size: int | None
-) -> Iterator[np.ndarray]:
-    total = np.float32(-np.inf)
+def _averaged(classifiers: Sequence[Classifier], outputs: Callable) -> Iterator[np.ndarray]:
+    total = np.array(-np.inf, np.float32)
     for member in classifiers:
         order = [member.classes.index(name) for name in classifiers[0].classes]
-        rows = np.concatenate(list(member.log_probabilities(images, crops, batch_size)))
-        total = np.logaddexp(total, rows[:, order])
+        total = np.logaddexp(total, np.concatenate(list(outputs(member)))[:, order])
     yield total - np.log(np.float32(len(classifiers)))

@@ -8,7 +8,9 @@ from typing import Any
 from jaxconv.errors import UserError
 from jaxconv.models.alexnet import AlexNet, CaffeNet
 from jaxconv.models.convnet import ConvNet
+from jaxconv.models.googlenet import GoogLeNet
 from jaxconv.models.lenet import LeNet
+from jaxconv.models.nin import NiN
 from jaxconv.models.smallcnn import SmallCNN
 from jaxconv.models.vgg import VGG11, VGG13, VGG16, VGG19
 
@@ -20,7 +22,9 @@ __all__ = [
     "AlexNet",
     "CaffeNet",
     "ConvNet",
+    "GoogLeNet",
     "LeNet",
+    "NiN",
     "SmallCNN",
     "by_name",
 ]
@@ -31,6 +35,8 @@ MODELS: dict[str, Callable[..., ConvNet]] = {
     "lenet": LeNet,
     "alexnet": AlexNet,
     "caffenet": CaffeNet,
+    "nin": NiN,
+    "googlenet": GoogLeNet,
     **_VGGS,
     **{f"{name}_bn": partial(vgg, batch_norm=True) for name, vgg in _VGGS.items()},
 }

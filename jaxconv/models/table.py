@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, is_dataclass, replace
-from itertools import count, takewhile
+from itertools import takewhile
 from typing import Any
 
 import jax.numpy as jnp
@@ -82,7 +82,7 @@ def least_size(table: Table, bands: int) -> int:
         except _TooSmall:
             return False
 
-    return next(filter(fits, count(1)))
+    return next(filter(fits, range(1, 10_000)), 10_000)
 
 
 def check_input(table: Table, shape: Shape) -> None:
@@ -114,13 +114,15 @@ def flatten(table: Table) -> Iterator[Layer]:
         yield layer
 
 
-def rewrite(table: Table, change: Callable[[Layer], Layer]) -> Table:
-    return tuple(
+def rewrite(table: Table, change: Callable[[Layer], Layer | None]) -> Table:
+    """Each layer replaced by `change(layer)`, or dropped where that is None."""
+    changed = (
         replace(layer, tables=tuple(rewrite(branch, change) for branch in layer.tables))
         if isinstance(layer, Branches)
         else change(layer)
         for layer in table
     )
+    return tuple(filter(None, changed))
 
 
 def up_to(table: Table, name: str) -> Table:

@@ -25,19 +25,20 @@ def max_pool(
 
 
 def avg_pool(x: Array, size: int, stride: int, padding: Padding = NO_PADDING) -> Array:
-    """The mean of each window.
+    """Each window's sum over its `window_areas`."""
+    total = lax.reduce_window(x, 0.0, lax.add, *_window(size, stride, padding))
+    areas = window_areas(x.shape[1:], size, stride, padding)
+    return total / jnp.asarray(areas[None, :, :, None], x.dtype)
 
-    The divisor counts zeros as far as the top and left padding reach on every side, and not the
-    further overhang that comes from rounding the output size up.
-    """
+
+def window_areas(shape: tuple[int, ...], size: int, stride: int, padding: Padding) -> np.ndarray:
+    """Caffe's divisor, which counts padding but not the overhang from rounding the size up."""
 
     def covered(length: int, before: int, after: int) -> np.ndarray:
         starts = np.arange(0, before + length + after - size + 1, stride)
         return np.minimum(size, length + 2 * before - starts)
 
-    area = np.outer(covered(x.shape[1], *padding[0]), covered(x.shape[2], *padding[1]))
-    total = lax.reduce_window(x, 0.0, lax.add, *_window(size, stride, padding))
-    return total / jnp.asarray(area[None, :, :, None], x.dtype)
+    return np.outer(covered(shape[0], *padding[0]), covered(shape[1], *padding[1]))
 
 
 def _window(size: int, stride: int, padding: Padding) -> tuple[tuple, tuple, tuple]:

@@ -30,6 +30,10 @@ class CommonConfig:
     """The network's input: N, or HxW."""
     bands: str | None = None
     """Bands to read, counted from 0: red=3,green=2,blue=1,nir=7."""
+    weights: str | None = None
+    """Fine-tune: hf:timm/vgg16.tv_in1k, a run, or a weights file."""
+    freeze: tuple[str, ...] = ()
+    """Layers to keep as they are, by name pattern: 'conv*'."""
     early_stopping: int | None = None
     """Stop after this many validations with no gain, and keep the best."""
     skip_unreadable: bool = False
@@ -47,8 +51,8 @@ class TrainConfig(CommonConfig):
 
     optimizer: Literal["sgd", "nesterov", "adam"] | None = None
     """Momentum is Caffe's: the rate is applied before it."""
-    momentum: float = 0.9
-    """Also Adam's beta 1."""
+    momentum: float | None = None
+    """0.9 by default; also Adam's beta 1."""
     weight_decay: float | None = None
     """Times each weight, added to its gradient."""
     l1: float = 0.0
@@ -62,17 +66,21 @@ class TrainConfig(CommonConfig):
     """`balanced`, or weights by name: cat=1,dog=3."""
     lr_mult: tuple[str, ...] = ()
     """Rate multipliers by name pattern: 'fc8=10' '*/bias=2'."""
+    head_lr_mult: float | None = None
+    """The rate multiplier of a new last layer on pretrained weights; 10 by default."""
     decay_mult: tuple[str, ...] = ()
     """Decay multipliers by name pattern: '*/bias=0'."""
+    solver: str | None = None
+    """A Caffe solver.prototxt, for the settings that are not given."""
 
     schedule: Schedule | None = None
     """How the rate falls."""
     warmup_steps: int | None = None
     """A linear rise at the start: 5% of a cosine run, else none."""
-    gamma: float = 0.1
-    """The factor of a drop (step, plateau, exp), or inv's coefficient."""
-    power: float = 1.0
-    """The exponent of inv and poly."""
+    gamma: float | None = None
+    """The factor of a drop (step, plateau, exp), 0.1 by default; or inv's coefficient."""
+    power: float | None = None
+    """The exponent of inv and poly; 1 by default."""
     drop_every: int | None = None
     """Steps between the drops of `step`; by default a third of the run."""
     drop_at: tuple[int, ...] = ()
@@ -97,8 +105,8 @@ class TrainConfig(CommonConfig):
     """The size from which the input is cropped: N, or HxW."""
     fit: Literal["crop", "warp"] | None = None
     """Cut other shapes to it, or stretch them."""
-    normalize: Literal["standard", "mean-image", "unit"] | None = None
-    """By each band's mean and deviation; minus the mean image; or over 256."""
+    normalize: Literal["standard", "mean-image", "unit", "none", "weights"] | None = None
+    """By each band's mean and deviation; minus the mean image; over 256; not; as the weights."""
     augment: bool | None = None
     """False turns off random crops, and the defaults of the settings below."""
     mirror: bool | None = None
@@ -112,6 +120,8 @@ class TrainConfig(CommonConfig):
     """In degrees."""
     rotation: float = 0.0
     """In degrees."""
+    scale_jitter: tuple[int, ...] = ()
+    """VGG's: crop from a random short side between these two, such as 256 512."""
     lighting: float | None = None
     """The deviation of PCA colour noise; the AlexNet paper has 0.1."""
 
@@ -129,7 +139,12 @@ class TrainConfig(CommonConfig):
     def __post_init__(self) -> None:
         for name in ("image_size", "resize"):
             object.__setattr__(self, name, _as_size(name, getattr(self, name)))
-        for name in ("cache_dir", "cache_size"):  # a Path, or a number of bytes
+        for name in (
+            "cache_dir",
+            "cache_size",
+            "weights",
+            "solver",
+        ):  # a Path, or a number of bytes
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, str(value))
         _as_bytes(self.cache_size)
@@ -143,6 +158,10 @@ class TrainConfig(CommonConfig):
                 _check(field.name, value, get_args(field.type) or (field.type,))
         if self.steps and self.epochs:
             raise UserError("give --steps or --epochs, not both")
+        if self.scale_jitter and (
+            len(self.scale_jitter) != 2 or self.scale_jitter[0] > self.scale_jitter[1]
+        ):
+            raise UserError("--scale-jitter takes the least and the largest short side: 256 512")
         if self.folds == 1 or (self.fold or 0) > (self.folds or 0):
             raise UserError("--folds must be at least 2, and --fold from 1 to --folds")
 

@@ -10,45 +10,74 @@ import flax.linen as nn
 import numpy as np
 
 from jaxconv.data.canvas import Size
+from jaxconv.data.preprocessing import Preprocessing
 from jaxconv.models import ConvNet, table
 from jaxconv.models.layers import BatchNorm
 from jaxconv.training.config import TrainConfig
 
-PAPER_MARGIN = 256 / 224
+UPDATE_RULE = {"momentum": 0.9, "gamma": 0.1, "power": 1.0}
+
+
+def with_margin(size: Size) -> Size:
+    """The size from which the papers crop an input of `size`."""
+    height, width = (256 if side == 227 else round(side * 256 / 224) for side in size)
+    return height, width
 
 
 def for_input(
-    config: TrainConfig, model: nn.Module, classes: Sequence[str], shapes: np.ndarray, bands: int
+    config: Any, model: nn.Module, shapes: np.ndarray, pretrained: Preprocessing | None
 ) -> TrainConfig:
-    """Sizes and augmentation, given the (height, width, bands) of a sample of the files."""
-    native = np.median(shapes[:, :2], 0)
+    """Sizes and scaling, given the (height, width, bands) of a sample of the files."""
+    if config.scale_jitter:
+        config = config.with_defaults(resize=sum(config.scale_jitter) // 2)
+    if pretrained:
+        config = config.with_defaults(image_size=pretrained.crop, fit=pretrained.canvas.fit)
+        resize = np.multiply(config.image_size, pretrained.canvas.size) / pretrained.crop
+        return config.with_defaults(resize=tuple(map(round, resize)), normalize="weights")
     config = config.with_defaults(
-        image_size=_image_size(model, shapes), augment=True, fit="crop", normalize="standard"
+        image_size=_image_size(model, shapes), fit="crop", normalize="standard"
     )
-    size: Any = config.image_size
     # Photos lose a margin to the random crop, as in the papers. Small images are shifted instead.
-    is_photo = bool(config.augment) and native.min() >= max(128, min(size))
-    resize = tuple(256 if side == 227 else round(side * PAPER_MARGIN) for side in size)
-    config = config.with_defaults(resize=resize if is_photo else size)
+    size = config.image_size
+    is_photo = config.augment is not False and np.median(shapes[:, :2].min(1)) >= max(
+        128, min(size)
+    )
+    return config.with_defaults(resize=with_margin(size) if is_photo else size)
+
+
+def for_augmentation(
+    config: TrainConfig, classes: Sequence[str], shapes: np.ndarray, only_mirror: bool
+) -> TrainConfig:
+    """`only_mirror` suits a frozen trunk, whose outputs can then be computed once."""
+    if config.augment is False:
+        config = config.with_defaults(mirror=False)
+    config = config.with_defaults(augment=not only_mirror)
     if not config.augment:
-        return config.with_defaults(mirror=False, flip=False, shift=0.0, lighting=0.0)
-    is_writing = all(len(name) == 1 for name in classes) or (bands == 1 and native.max() <= 48)
+        config = config.with_defaults(flip=False, shift=0.0)
+    is_small_and_grey = (shapes[:, 2] == 1).all() and shapes[:, :2].max() <= 48
+    is_writing = all(len(name) == 1 for name in classes) or is_small_and_grey
     is_handed = any(re.search(r"(?<![a-z])(left|right)", name.lower()) for name in classes)
     is_overhead = shapes[:, 2].max() > 3
     return config.with_defaults(
         mirror=not (is_writing or is_handed),
         flip=bool(is_overhead and not is_writing),
-        shift=1 / 16 if config.resize == size else 0.0,
+        shift=1 / 16 if config.resize == config.image_size else 0.0,
         lighting=0.0,
     )
 
 
-def for_optimizer(config: TrainConfig, model: nn.Module, examples: int, shards: int) -> TrainConfig:
+def for_optimizer(
+    config: TrainConfig, model: nn.Module, examples: int, shards: int, pretrained: bool
+) -> TrainConfig:
     layers = table.flatten(model.layers) if isinstance(model, ConvNet) else None
     suits_adam = layers is None or any(isinstance(layer, BatchNorm) for layer in layers)
     parts = shards * config.accumulate
     batch = 32 if examples < 10_000 else 64 if examples < 100_000 else 128
+    if pretrained:
+        epochs = min(max(round(10_000 / examples), 5), 30)
+        config = config.with_defaults(epochs=epochs, lr=1e-3, head_lr_mult=10.0)
     config = config.with_defaults(
+        **UPDATE_RULE,
         optimizer="adam" if suits_adam else "sgd",
         schedule="cosine",
         batch_size=ceil(batch / parts) * parts,

@@ -46,7 +46,8 @@ def check_trainable(dataset: Dataset) -> None:
         )
 
 
-def select(dataset: Dataset, canvas: Canvas, config: TrainConfig) -> Examples:
+def select(dataset: Dataset, canvas: Canvas, config: TrainConfig, known_classes: bool) -> Examples:
+    """`known_classes`: pretrained weights have these very classes, so one may lack images."""
     names = ["train"] if config.folds else list(dataset.splits)
     surveys = {
         name: survey(dataset.splits[name].images, canvas, f"Reading {name}") for name in names
@@ -66,7 +67,10 @@ def select(dataset: Dataset, canvas: Canvas, config: TrainConfig) -> Examples:
     records = {name: surveys[name].records[kept[name]] for name in names}
     counts = np.bincount(splits["train"].labels, minlength=len(dataset.classes))
     if empty := [name for name, count in zip(dataset.classes, counts, strict=True) if not count]:
-        raise UserError(f"{dataset.source}: no training image has the class {some(empty)}")
+        message = f"{dataset.source}: no training image has the class {some(empty)}"
+        if not known_classes:
+            raise UserError(message)
+        note(message)
     _say_what_was_found(records)
 
     identity: dict[str, Any] = {"classes": list(dataset.classes)}

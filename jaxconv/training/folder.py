@@ -2,23 +2,26 @@
 
 import json
 import os
+import zlib
 from collections.abc import Iterable
 from dataclasses import asdict, replace
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any, Self
 
+import jax
+import numpy as np
 from filelock import FileLock, Timeout
 
 from jaxconv.classifier import describe
-from jaxconv.errors import UserError, some
-from jaxconv.files import read_json, write_json
+from jaxconv.errors import UserError
+from jaxconv.files import check_unused, read_json, write_json
 from jaxconv.training.config import TrainConfig, flag
 from jaxconv.training.job import Job
 
 MAY_CHANGE = {
     *("steps", "epochs", "parallel", "devices", "deterministic"),
-    *("checkpoint_every", "skip_unreadable", "cache_dir", "cache_size"),
+    *("checkpoint_every", "skip_unreadable", "weights", "solver", "cache_dir", "cache_size"),
 }
 _OR_START_ANEW = "Undo the change to resume it, or give another --out"
 
@@ -63,7 +66,7 @@ class RunFolder:
         if not self.stored:
             return False
         stored, now = self.stored, json.loads(json.dumps(_identity(job)))
-        for key in ("data", "network"):
+        for key in ("data", "network", "weights"):
             if stored[key] != now[key]:
                 change = _difference(stored[key], now[key], key)
                 raise UserError(f"{self.path} holds another run: {change}. {_OR_START_ANEW}")
@@ -116,18 +119,10 @@ class RunFolder:
             ) from None
 
 
-def check_unused(path: Path, own: str | None = None) -> None:
-    """Refuse to write among other people's files. Names that match `own` are ours."""
-    if path.exists() and not path.is_dir():
-        raise UserError(f"{path} is a file: give a new or empty folder as --out")
-    entries = [x for x in sorted(path.glob("*")) if x.name[0] != "." and not (own and x.match(own))]
-    if entries:
-        names = some([entry.name for entry in entries], 3)
-        raise UserError(f"{path} holds other files ({names}): give a new or empty folder as --out")
-
-
 def _identity(job: Job) -> dict[str, Any]:
-    return {"data": job.examples.identity, "network": describe(job.model)}
+    arrays = jax.tree.leaves(job.pretrained)
+    weights = sum(zlib.crc32(np.ascontiguousarray(array).data) for array in arrays)
+    return {"data": job.examples.identity, "network": describe(job.model), "weights": weights}
 
 
 def _difference(old: Any, new: Any, where: str) -> str:

@@ -19,35 +19,42 @@ from jaxconv.training.feed import Feed
 from jaxconv.training.folder import RunFolder
 from jaxconv.training.history import History
 from jaxconv.training.signals import Interrupted, deferred_signals
-from jaxconv.training.step import State, variables_of
+from jaxconv.training.step import Learner, State, variables_of
 
 CHANCE_CHECKED_AT = 500
 
 
 class Loop:
-    def __init__(
-        self, feed: Feed, folder: RunFolder, validate: Callable[[Variables], Evaluation] | None
-    ) -> None:
-        self.feed, self.folder, self.validate = feed, folder, validate
-        self.learner, self.config = feed.learner, feed.learner.config
+    feed: Feed
+    validate: Callable[[Variables], Evaluation] | None
+
+    def __init__(self, learner: Learner, folder: RunFolder) -> None:
+        self.learner, self.config, self.folder = learner, learner.config, folder
         self.checkpoints = Checkpoints(folder.checkpoints)
         self.history = History()
         self.unread: deque[tuple[int, int, Tree]] = deque()
         self.recent_losses: deque[float] = deque(maxlen=50)
 
-    def run(self, initial: Callable[[], State]) -> Variables:
+    def resume(self) -> State | None:
+        """The state of the latest sound checkpoint, if there is one."""
+        state = None
+        if found := self.checkpoints.restore_latest(self.learner.abstract_state()):
+            state, self.history = found
+            note(f"Resuming at step {self.history.step:,} of {self.config.steps:,}")
+        self.folder.rewind_metrics(self.history.metrics_bytes)
+        return state
+
+    def run(
+        self, state: State, feed: Feed, validate: Callable[[Variables], Evaluation] | None
+    ) -> Variables:
         """Train to the end, and give the last variables, or the best with early stopping."""
-        like = self.learner.abstract_state()
-        state, self.history = self.checkpoints.restore_latest(like) or (initial(), History())
+        self.feed, self.validate = feed, validate
         history, config = self.history, self.config
-        if history.step:
-            note(f"Resuming at step {history.step:,} of {config.steps:,}")
-        self.folder.rewind_metrics(history.metrics_bytes)
         if not history.stopped_early(config):
             state = self._train(state)
         if config.early_stopping and history.best_step:
             note(f"Keeping step {history.best_step:,} of {history.step:,}, the best on validation")
-            state = self.checkpoints.restore(history.best_step, like)[0]
+            state = self.checkpoints.restore(history.best_step, self.learner.abstract_state())[0]
         return variables_of(state)
 
     def _train(self, state: State) -> State:

@@ -48,11 +48,12 @@ class Learner:
         )
 
     def initial_state(self, variables: Variables | None = None) -> State:
-        """Made straight into its shardings, from `variables` or from the seed."""
+        """Made straight into its shardings, from `variables` and for the rest from the seed."""
 
         def initial(given: Variables | None) -> State:
             key = jax.random.key(self.config.seed)
-            return self._state_of(given or initial_variables(self.model, key, self.shape))
+            fresh = initial_variables(self.model, key, self.shape)
+            return self._state_of({k: {**v, **(given or {}).get(k, {})} for k, v in fresh.items()})
 
         return jax.jit(initial, out_shardings=self.layout.shardings(self.abstract_state()))(
             variables

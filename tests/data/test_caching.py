@@ -35,7 +35,7 @@ def decoded(monkeypatch):
 
 def loader(images, folder=None, budget=None, side=8):
     preprocessing = Preprocessing(Canvas(Bands.all(3), (side, side)), (8, 8), (0,) * 3, (1,) * 3)
-    return Loader(images, preprocessing, *open_caches([images], preprocessing, folder, budget))
+    return Loader(images, preprocessing, *open_caches([(images, preprocessing)], folder, budget))
 
 
 def replace_keeping_size_and_date(path):

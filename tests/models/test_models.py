@@ -7,7 +7,18 @@ import numpy as np
 import pytest
 
 from jaxconv.errors import UserError
-from jaxconv.models import VGG11, VGG13, VGG16, VGG19, AlexNet, CaffeNet, LeNet, table
+from jaxconv.models import (
+    VGG11,
+    VGG13,
+    VGG16,
+    VGG19,
+    AlexNet,
+    CaffeNet,
+    GoogLeNet,
+    LeNet,
+    NiN,
+    table,
+)
 from jaxconv.models.layers import Linear
 from tests.helpers import assert_close
 
@@ -18,6 +29,9 @@ PUBLISHED_COUNTS = [
     (AlexNet(variant="caffe"), 60_965_224),
     (CaffeNet(), 60_965_224),
     (AlexNet(variant="torchvision"), 61_100_840),
+    (NiN(), 7_595_176),
+    (GoogLeNet(), 13_378_280),
+    (GoogLeNet(auxiliary=False), 6_998_552),
     (VGG11(), 132_863_336),
     (VGG13(), 133_047_848),
     (VGG16(), 138_357_544),

@@ -19,7 +19,7 @@ from tests.helpers import assert_close, blobs, tiny_net
 BATCH = 16
 CONFIG = TrainConfig(
     steps=4, lr=0.02, optimizer="sgd", schedule="step", weight_decay=1e-3, precision="float32"
-)
+).with_defaults(momentum=0.9, gamma=0.1)
 NETS = {"alexnet": (AlexNet(3, width=1 / 16), 67), "tiny": (tiny_net(), 10)}
 
 

@@ -55,7 +55,8 @@ def test_one_step_is_the_gradient_of_the_stated_loss(tmp_path):
         return (losses * np.array([0.5, 0.5, 2])[labels]).mean()
 
     value, gradient = jax.value_and_grad(loss)(before)
-    assert (norm := optax.tree.norm(gradient)) > 0.5
+    norm = optax.tree.norm(gradient)
+    assert norm > 0.5
     assert read_metrics(tmp_path)[0]["loss"] == pytest.approx(value, rel=1e-5)
     assert_close(
         after.variables, jax.tree.map(lambda w, g: w - 0.1 * 0.5 * g / norm, before, gradient)

@@ -21,7 +21,7 @@ from tests.helpers import tiny_net
     ],
 )
 def test_weights_across_a_rate_drop(settings, expected):
-    config = TrainConfig(**{"optimizer": "sgd", "weight_decay": 0.0} | settings)
+    config = TrainConfig(**{"optimizer": "sgd", "weight_decay": 0.0, "momentum": 0.9} | settings)
     weight, seen = jnp.array(1.0), []
     state = update_rule(config, 0.0, 1, 1).init(weight)
     for rate in (0.1, 0.1, 0.01, 0.01):
@@ -42,7 +42,7 @@ def test_weights_across_a_rate_drop(settings, expected):
     ],
 )
 def test_schedules(settings, rates):
-    config = TrainConfig(steps=200, lr=1.0, **settings)
+    config = TrainConfig(steps=200, lr=1.0, **settings).with_defaults(gamma=0.1)
     for step, rate in rates.items():
         assert learning_rate(config, jnp.array(step)) == pytest.approx(rate, rel=1e-5)
 

@@ -2,12 +2,11 @@ import os
 import signal
 from dataclasses import replace
 
-import numpy as np
 import pytest
 
 import jaxconv
 from jaxconv import TrainConfig, UserError
-from jaxconv.training.loop import Loop
+from jaxconv.training.checkpoints import Checkpoints
 from tests.helpers import assert_identical, blobs, read_metrics, tiny_net
 
 CONFIG = TrainConfig(
@@ -21,7 +20,7 @@ CONFIG = TrainConfig(
     parallel="towers",
     devices=2,
 )
-DATA = blobs()[0], np.random.default_rng(0).permutation(blobs()[1])  # so that validation stalls
+DATA = {"train": blobs(42), "val": (blobs(6)[0], (blobs(6)[1] + 1) % 3)}  # validation stalls
 
 
 @pytest.fixture(scope="module")
@@ -30,20 +29,20 @@ def unbroken(tmp_path_factory):
     return run, jaxconv.fit(tiny_net(), DATA, CONFIG, run)
 
 
-def interrupt_at(step, monkeypatch):
-    watch = Loop._watch
+def interrupt_after(step, monkeypatch):
+    save = Checkpoints.save
 
-    def watch_and_interrupt(self, at, loss):
-        watch(self, at, loss)
-        if at == step:
+    def save_and_interrupt(self, state, history):
+        save(self, state, history)
+        if history.step == step:
             os.kill(os.getpid(), signal.SIGINT)
 
-    monkeypatch.setattr(Loop, "_watch", watch_and_interrupt)
+    monkeypatch.setattr(Checkpoints, "save", save_and_interrupt)
 
 
 def test_run_stopped_mid_epoch_ends_bit_identical(unbroken, tmp_path, monkeypatch):
-    interrupt_at(13, monkeypatch)
-    with pytest.raises(KeyboardInterrupt, match="saved at step 1[46]"):
+    interrupt_after(12, monkeypatch)
+    with pytest.raises(KeyboardInterrupt, match="saved at step 1[3-6]"):
         jaxconv.fit(tiny_net(), DATA, CONFIG, tmp_path)
     with pytest.raises(UserError, match="has not finished"):
         jaxconv.load(tmp_path)
@@ -72,7 +71,7 @@ def test_finished_run_prints_its_result_and_changes_nothing(unbroken, capsys):
     [
         (tiny_net(), DATA, replace(CONFIG, lr=0.5), "--lr was 0.01 and is now 0.5"),
         (tiny_net(), DATA, replace(CONFIG, steps=20), "cannot be shortened"),
-        (tiny_net(), blobs(seed=1), CONFIG, "data/train was 48 images"),
+        (tiny_net(), DATA | {"train": blobs(42, seed=1)}, CONFIG, "data/train was 42 images"),
         (
             tiny_net().clone(layers=tiny_net().layers[:-2] + tiny_net().layers[-1:]),
             DATA,

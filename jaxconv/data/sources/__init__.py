@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxconv.data.dataset import Dataset
-from jaxconv.data.sources import arrays, folders, lists, sat6, tables, tfds
+from jaxconv.data.sources import arrays, folders, lists, lmdb, sat6, tables, tfds
 from jaxconv.data.sources.arrays import digits
 from jaxconv.errors import UserError
 
@@ -20,6 +20,7 @@ _READERS = (
     sat6.read_mat,
     sat6.read_csv,
     tfds.read_folder,
+    lmdb.read_lmdb,
     lists.read_food101,
     lists.read_caffe,
     folders.read_kaggle_imagenet,
@@ -43,5 +44,5 @@ def open_dataset(data: Data) -> Dataset:
             return dataset
     raise UserError(
         f"{path} is not a data set. Give a folder with a subfolder of images for each class, a CSV "
-        "of file and label, a Caffe list, IDX files, an .npz file or tfds:NAME; unpack archives first"
+        "of file and label, a Caffe list or LMDB, IDX files, an .npz file or tfds:NAME"
     )

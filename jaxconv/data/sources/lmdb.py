@@ -1,0 +1,67 @@
+"""Caffe's LMDB databases of `Datum` records."""
+
+import re
+import weakref
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxconv.console import progress
+from jaxconv.data.dataset import SPLIT_NAMES, Dataset
+from jaxconv.data.images import Records, file_stamp
+from jaxconv.data.sources.folders import subfolders
+from jaxconv.data.sources.lists import read_class_names
+from jaxconv.errors import UserError, needs_extra, reading
+
+_OPEN: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+
+
+def read_lmdb(path: Path) -> Dataset | None:
+    """One database, or a folder of them with names such as `mnist_train_lmdb`."""
+    path = path.parent if path.name == "data.mdb" else path
+    if not path.is_dir():
+        return None
+    databases = {"train": path} if (path / "data.mdb").exists() else {}
+    for folder in [] if databases else [x for x in subfolders(path) if (x / "data.mdb").exists()]:
+        parts = [
+            SPLIT_NAMES[x] for x in re.split(r"[\W_]", folder.name.lower()) if x in SPLIT_NAMES
+        ]
+        if len(parts) != 1 or parts[0] in databases:
+            raise UserError(f"which split is {folder}? Give one database, and another with --val")
+        databases[parts[0]] = folder
+    if not databases:
+        return None
+    classes = read_class_names(path / "cat.txt") if (path / "cat.txt").exists() else None
+    return Dataset.from_labels(path, {k: _examples(v) for k, v in databases.items()}, classes)
+
+
+def _examples(folder: Path) -> tuple[Records, list[int]]:
+    lmdb = needs_extra("lmdb", "Reading an LMDB")
+    from jaxconv.schema.caffe import Datum
+
+    keys, labels, stamp = [], [], file_stamp(folder / "data.mdb")
+    with reading(folder, "an LMDB of Caffe's Datum records"):
+        # LMDB forbids opening a database twice in one process.
+        database = _OPEN.get(stamp) or lmdb.open(str(folder), readonly=True, lock=False)
+        _OPEN[stamp], facts = database, database.stat()
+        if (folder / "data.mdb").stat().st_size <= database.info()["last_pgno"] * facts["psize"]:
+            raise ValueError("data.mdb is cut off")  # reading on would end in SIGBUS
+        with database.begin() as view, progress(f"Indexing {folder}", facts["entries"]) as update:
+            for key, value in view.cursor():
+                keys.append(key)
+                labels.append(Datum.FromString(value).label)
+                update(len(keys))
+
+    def fetch(index: int) -> bytes | np.ndarray:
+        with reading(f"{folder}[{index}]", "a Datum"), database.begin() as view:
+            datum = Datum.FromString(view.get(keys[index]))
+            if datum.encoded:
+                return bytes(datum.data)
+            values = (
+                np.frombuffer(datum.data, "u1") if datum.data else np.array(datum.float_data, "f4")
+            )
+            planes = values.reshape(datum.channels, datum.height, datum.width)
+        return np.moveaxis(planes[::-1] if len(planes) == 3 else planes, 0, 2)  # BGR to RGB
+
+    return Records(folder.resolve().name, len(keys), fetch, stamp), labels

@@ -1,0 +1,96 @@
+"""What a Caffe network's data layer did to each image."""
+
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxconv.console import note
+from jaxconv.data.bands import Bands
+from jaxconv.data.canvas import Canvas
+from jaxconv.data.preprocessing import Preprocessing
+from jaxconv.errors import UserError, reading
+from jaxconv.interop.caffe.messages import array_of, kind_of, layers_of, parse_binary
+from jaxconv.models.layers import Shape
+from jaxconv.schema.caffe import Blob
+
+IMAGENET_MEAN = (103.939, 116.779, 123.68)  # blue, green, red, as VGG's authors give it
+BGR = Bands(("blue", "green", "red"), (2, 1, 0), 3)
+
+
+def data_settings(*nets: Any) -> dict[str, Any]:
+    """The settings of the first layer that reads data. A deploy net has none; a snapshot does."""
+    for layer in (layer for net in nets for layer in layers_of(net)):
+        if kind_of(layer) in ("data", "imagedata"):
+            groups = layer.data_param, layer.image_data_param, layer.transform_param
+            return {field.name: value for group in groups for field, value in group.ListFields()}
+    return {}
+
+
+def declared_shape(net: Any) -> Shape | None:
+    shapes = [*net.input_shape, *(shape for x in net.layer for shape in x.input_param.shape)]
+    dims = list(shapes[0].dim if shapes else net.input_dim[:4])
+    if dims and (len(dims) != 4 or not all(0 < size <= 10_000 for size in dims[1:])):
+        raise ValueError(f"its input, {dims}, is not a batch of images up to 10,000 pixels a side")
+    return (dims[2], dims[3], dims[1]) if dims else None
+
+
+def preprocessing_for(
+    shape: Shape, settings: dict[str, Any], mean: str | Path | None, near: Path, imagenet: bool
+) -> Preprocessing:
+    """(BGR - mean) * scale, on the centre of an image that was stretched to the stored size."""
+    crop, bands = (shape[0], shape[1]), shape[2]
+    size = (256, 256) if crop in ((224, 224), (227, 227)) else crop
+    size = settings.get("new_height") or size[0], settings.get("new_width") or size[1]
+    values = _mean(settings, mean, near, imagenet)
+    if values.shape[-1] not in (1, bands) or not np.isfinite(values).all():
+        raise UserError(f"{mean or near}: the mean has {values.shape[-1]} bands, the net {bands}")
+    size = values.shape[:2] if values.ndim == 3 else size
+    if not (crop[0] <= size[0] <= 10_000 and crop[1] <= size[1] <= 10_000):
+        raise UserError(f"{mean or near}: images of {size} do not suit the net's input of {crop}")
+    if not 0 < (scale := settings.get("scale", 1)) < np.inf:
+        raise UserError(f"{near}: scale must be above 0, not {scale}")
+    values = values * np.ones(bands, np.float32)
+    # Without a data layer or a mean image these are VGG's weights, which saw unstretched photos.
+    canvas = Canvas(BGR if bands == 3 else Bands.all(bands), size, fit="warp")
+    if imagenet and not settings and values.ndim == 1:
+        canvas = replace(canvas, fit="crop")
+    by_band = tuple(values.reshape(-1, bands).mean(0, np.float64).tolist())
+    note(f"Input: {', '.join(canvas.bands.names)}, minus {np.round(by_band, 1)}, times {scale:g}")
+    return Preprocessing(
+        canvas, crop, by_band, (1 / scale,) * bands, values if values.ndim == 3 else None
+    )
+
+
+def _mean(
+    settings: dict[str, Any], given: str | Path | None, near: Path, imagenet: bool
+) -> np.ndarray:
+    if given is not None:
+        with suppress(ValueError):
+            return np.array(str(given).split(","), np.float32)
+        return _read_mean(Path(given))
+    if "mean_value" in settings:
+        return np.array(settings["mean_value"], np.float32)
+    if name := settings.get("mean_file"):
+        if found := find_named(name, near):
+            return _read_mean(found)
+        if not imagenet:
+            raise UserError(f"{near} was trained with the mean {name}: give jaxconv import --mean")
+    if imagenet:
+        note("No mean was found, so ImageNet's mean colour is used: jaxconv import --mean sets one")
+    return np.array(IMAGENET_MEAN if imagenet else [0], np.float32)
+
+
+def find_named(name: str, near: Path) -> Path | None:
+    """A file that a prototxt names: from the working folder, as Caffe reads it, or beside it."""
+    places = near.parent / name, Path(name), near.with_name(Path(name).name)
+    return next((place for place in places if place.is_file()), None)
+
+
+def _read_mean(path: Path) -> np.ndarray:
+    with reading(path, "a mean image"):
+        is_numpy = path.suffix == ".npy"
+        planes = np.load(path) if is_numpy else array_of(parse_binary(path, Blob, "a mean image"))
+        return np.moveaxis(planes.reshape(planes.shape[-3:]), 0, 2).astype(np.float32)

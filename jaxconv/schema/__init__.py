@@ -1,0 +1,1 @@
+"""The part of Caffe's protobuf schema that jaxconv reads."""

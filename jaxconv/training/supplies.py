@@ -1,0 +1,76 @@
+"""Connects a job's images to its step and its validation, through caches or a frozen trunk."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from jaxconv import inference
+from jaxconv.data.cache import open_caches
+from jaxconv.data.loader import Loader, Ready
+from jaxconv.evaluation.metrics import Evaluation
+from jaxconv.models.calling import Variables
+from jaxconv.training.feed import Feed
+from jaxconv.training.frozen import pick_view
+from jaxconv.training.job import Job
+from jaxconv.training.step import Learner
+
+RESIDENT_BYTES = 256 * 10**6
+
+
+def learner_for(job: Job) -> Learner:
+    layout, to_inputs = job.layout, partial(job.augmentation, job.training_preprocessing)
+    if job.trunk:
+        layout, to_inputs = job.trunk.after(layout), partial(pick_view)
+    config, shape = replace(job.config, lr_mult=job.rate_rules), job.preprocessing.input_shape
+    return Learner(job.model, layout, config, shape, to_inputs, job.class_weights)
+
+
+def supplies(
+    job: Job, learner: Learner, variables: Variables
+) -> tuple[Feed, Callable[[Variables], Evaluation] | None]:
+    """The feed of training batches, and the function that validates if there is data for it."""
+    config, splits, layout = job.config, job.examples.splits, learner.layout
+    each = (
+        job.trunk.bytes_for(1 + config.mirror)
+        if job.trunk
+        else job.training_preprocessing.canvas.nbytes
+    )
+    copies = layout.mesh.size if layout.platform == "cpu" else 1
+    limit = (
+        RESIDENT_BYTES if config.cache_bytes is None else min(config.cache_bytes, RESIDENT_BYTES)
+    )
+    resident = len(splits["train"]) * each * copies <= limit
+
+    images = _loaders(job, read_once=["train", "val"] if job.trunk else ["train"] * resident)
+    loaders: dict[str, Loader | Ready] = dict(images)
+    outputs = inference.outputs_of(layout, job.preprocessing, config.precision)
+    if job.trunk:
+        for name, loader in images.items():
+            mirror = config.mirror and name == "train"
+            loaders[name] = Ready(
+                job.trunk.outputs(job.layout, variables, loader, mirror, config.precision)
+            )
+        outputs = lambda variables, views, _: layout.model.apply(variables, views[:, 0])  # noqa: E731
+    forward = layout.launch_forward(inference.log_probabilities_of(outputs))
+
+    def validate(variables: Variables) -> Evaluation:
+        batches = inference.stream(forward, variables, loaders["val"], layout, title="Validating")
+        return Evaluation.of(batches, splits["val"].labels, job.examples.classes, "val")
+
+    feed = Feed(learner, loaders["train"], splits["train"].labels, resident)
+    return feed, validate if "val" in splits else None
+
+
+def _loaders(job: Job, read_once: list[str]) -> dict[str, Loader]:
+    """Images that are read only once are worth caching on disk, for the next run, but not in memory."""
+    forms = {"train": job.training_preprocessing, "val": job.preprocessing}
+    parts = {
+        name: (x.images, forms[name]) for name, x in job.examples.splits.items() if name in forms
+    }
+    folder = Path(job.config.cache_dir).expanduser() if job.config.cache_dir else None
+    cached = {name: part for name, part in parts.items() if folder or name not in read_once}
+    caches = dict(
+        zip(cached, open_caches(cached.values(), folder, job.config.cache_bytes), strict=True)
+    )
+    return {name: Loader(*part, caches.get(name)) for name, part in parts.items()}
