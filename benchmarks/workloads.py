@@ -63,7 +63,7 @@ def launched(learner: "Learner") -> Any:
 
 
 def jaxconv_side(
-    case: Case, plain: bool = False, layout: str = "data", devices: int = 1
+    case: Case, plain: bool = False, layout: str = "data", devices: int | None = 1
 ) -> Callable[[], object]:
     import jax
     import numpy as np

@@ -4,12 +4,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jaxconv.api import cross_validate, evaluate, fit, load
+    from jaxconv.api import boost, cross_validate, evaluate, fit, load
     from jaxconv.classifier import Classifier
     from jaxconv.errors import UserError
     from jaxconv.training.config import TrainConfig
 
-__all__ = ["Classifier", "TrainConfig", "UserError", "cross_validate", "evaluate", "fit", "load"]
+__all__ = [
+    "Classifier",
+    "TrainConfig",
+    "UserError",
+    "boost",
+    "cross_validate",
+    "evaluate",
+    "fit",
+    "load",
+]
 
 _HOMES = {"Classifier": "classifier", "TrainConfig": "training.config", "UserError": "errors"}
 

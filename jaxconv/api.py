@@ -1,4 +1,4 @@
-"""`fit`, `load` and `evaluate`: where names and paths become models, data sets and runs."""
+"""The public functions: where names and paths become models, data sets and runs."""
 
 import tempfile
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ import flax.linen as nn
 import numpy as np
 
 from jaxconv import interop, models
+from jaxconv.analysis import boosting
 from jaxconv.classifier import DESCRIPTION, WEIGHTS, Classifier
 from jaxconv.console import note
 from jaxconv.data import Dataset, open_dataset
@@ -21,6 +22,7 @@ from jaxconv.evaluation import scoring
 from jaxconv.evaluation.metrics import Evaluation
 from jaxconv.files import check_unused, read_json, write_json
 from jaxconv.models import ConvNet
+from jaxconv.parallel import processes
 from jaxconv.parallel.devices import find_devices
 from jaxconv.training.config import TrainConfig
 
@@ -52,7 +54,12 @@ def fit(
         config = config.with_defaults(**solver_settings(config.solver))
     if config.folds and not config.fold:
         raise UserError("fit trains one model: give `fold` too, or call jaxconv.cross_validate")
-    devices = find_devices(config.devices, cpu_default=2 if config.parallel == "towers" else 1)
+    count = processes.join(config.coordinator, config.processes, config.process_id)
+    if count > 1 and not out:
+        raise UserError("several processes need a folder that they share: give `out`")
+    devices = find_devices(
+        config.devices, 2 if config.parallel in ("towers", "hybrid") else 1, count
+    )
     network, pretrained = _starting_point(model, config.weights)
     dataset = open_dataset(data)
     check_trainable(dataset)
@@ -90,8 +97,11 @@ def cross_validate(
         "top1_by_fold": top1,
         "top1_deviation": np.std(top1, ddof=1),
     }
-    write_json(out / "summary.json", summary)
-    print(f"top-1 {summary['top1']:.2%}, deviation {summary['top1_deviation']:.2%} between folds")
+    if processes.is_chief():
+        write_json(out / "summary.json", summary)
+        print(
+            f"top-1 {summary['top1']:.2%}, deviation {summary['top1_deviation']:.2%} between folds"
+        )
     return summary
 
 
@@ -107,7 +117,8 @@ def load(source: Source, model: nn.Module | None = None) -> Classifier:
     path = Path(source).expanduser()
     for folder in (path.parent,) if path.name in (DESCRIPTION, WEIGHTS) else (path, path / "model"):
         if (folder / DESCRIPTION).exists():
-            return Classifier.open(folder, model)
+            kind = boosting.BoostedClassifier if (folder / boosting.TREES).exists() else Classifier
+            return kind.open(folder, model)
     if path.is_file() and path.suffix.lower() in (".safetensors", ".pth", ".pt", ".bin"):
         return interop.pytorch.load(path)
     if path.is_file() and path.suffix.lower() in (".caffemodel", ""):
@@ -138,6 +149,18 @@ def evaluate(
     return scoring.score(members, images, name, crops, batch_size, dense)
 
 
+def boost(
+    network: Source,
+    data: Data,
+    layer: str | None = None,
+    rounds: int = 200,
+    seed: int = 0,
+    **settings: Any,
+) -> boosting.Boosted:
+    """Grow trees on a layer's activations. Further `settings` are XGBoost's, such as `eta`."""
+    return boosting.boost(load(network), open_dataset(data), layer, rounds, seed, **settings)
+
+
 def _starting_point(
     model: nn.Module | str | Classifier | None, weights: str | None
 ) -> tuple[nn.Module, Classifier | None]:
@@ -155,8 +178,8 @@ def _starting_point(
         raise UserError(
             "give a model, a Classifier or `weights` to start from, and only one source"
         )
-    if not isinstance(pretrained.model, ConvNet):
-        raise UserError("only a network made from a table of layers can be fine-tuned")
+    if not isinstance(pretrained.model, ConvNet) or type(pretrained) is not Classifier:
+        raise UserError("only a plain network made from a table of layers can be fine-tuned")
     if isinstance(network, ConvNet):
         check_same_weights(network, pretrained, weights)
     return pretrained.model, pretrained

@@ -1,7 +1,7 @@
 """A trained network with everything that it needs to be used, and its stored form."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -53,14 +53,31 @@ class Classifier:
     def log_probabilities(
         self, images: Images, crops: int = 1, batch_size: int | None = None
     ) -> Iterator[np.ndarray]:
-        if crops not in self._compiled:
-            outputs = inference.outputs_of(self._layout, self.preprocessing)
-            forward = inference.log_probabilities_of(outputs, crops)
-            self._compiled[crops] = self._layout.launch_forward(forward)
-        loader = Loader(images, self.preprocessing)
-        return inference.stream(
-            self._compiled[crops], self._placed, loader, self._layout, batch_size
+        outputs = inference.outputs_of(self._layout, self.preprocessing)
+        return self._stream(
+            crops, inference.log_probabilities_of(outputs, crops), images, batch_size
         )
+
+    def features(self, inputs: Inputs, layer: str) -> np.ndarray:
+        """(N, features): a named layer's activations, flattened in height, width, channel order."""
+        return np.concatenate(list(self.activations(open_inputs(inputs), layer)))
+
+    def activations(
+        self, images: Images, layer: str, batch_size: int | None = None
+    ) -> Iterator[np.ndarray]:
+        if not isinstance(self.model, ConvNet):
+            raise UserError("only a network made from a table of layers has named layers")
+        outputs = inference.outputs_of(
+            replace(self._layout, model=self.model.up_to(layer)), self.preprocessing
+        )
+        return (x.reshape(len(x), -1) for x in self._stream(layer, outputs, images, batch_size))
+
+    def _stream(
+        self, key: int | str, forward: Callable, images: Images, batch_size: int | None
+    ) -> Iterator[np.ndarray]:
+        launched = self._compiled.setdefault(key, self._layout.launch_forward(forward))
+        loader = Loader(images, self.preprocessing)
+        return inference.stream(launched, self._placed, loader, self._layout, batch_size)
 
     @cached_property
     def _layout(self) -> Layout:
@@ -71,7 +88,7 @@ class Classifier:
         return self._layout.place(self.variables)
 
     @cached_property
-    def _compiled(self) -> dict[int, Callable]:
+    def _compiled(self) -> dict[int | str, Callable]:
         return {}
 
     def save(self, folder: str | Path) -> None:

@@ -11,6 +11,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 SECONDS_BETWEEN_LINES = 10
+quiet = False
+"""Set in every process of a run but the first."""
 
 
 def printable(text: object) -> str:
@@ -19,14 +21,15 @@ def printable(text: object) -> str:
 
 
 def note(message: str) -> None:
-    print(printable(message), file=sys.stderr, flush=True)
+    if not quiet:
+        print(printable(message), file=sys.stderr, flush=True)
 
 
 @contextmanager
 def progress(title: str, total: int, start: int = 0) -> Iterator[Callable[..., None]]:
     """Yields `update(done, detail="")`."""
     console = Console(stderr=True)
-    live = console.is_terminal or console.is_jupyter
+    live = (console.is_terminal or console.is_jupyter) and not quiet
     columns = TextColumn(title), BarColumn(20), TextColumn("{task.description}", markup=False)
     with Progress(*columns, console=console, transient=True, disable=not live) as bar:
         task = bar.add_task("", total=total, completed=start)

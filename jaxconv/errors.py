@@ -40,3 +40,8 @@ def needs_extra(package: str, purpose: str, extra: str = "all") -> Any:
     except ImportError:
         cure = f"pip install {package}, or install jaxconv with its `{extra}` extra"
         raise UserError(f"{purpose} needs {package}: {cure}") from None
+
+
+def nearest(value: int, unit: int) -> str:
+    """The multiples of `unit` either side of `value`, for a message."""
+    return " or ".join(str(x) for x in (value - value % unit, value + -value % unit) if x)

@@ -14,16 +14,24 @@ PARTIAL = ".partial"
 
 
 @contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """A failed write does not say which file it was to."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from error
+
+
+@contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a name to write to. It replaces `path` once it is complete and on the disk."""
     partial = path.with_name(f".{path.name}{PARTIAL}")
     try:
-        yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file)
-        partial.replace(path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror or str(error), str(path)) from error
+        with naming(path):
+            yield partial
+            with partial.open("rb+") as file:
+                os.fsync(file)
+            partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 

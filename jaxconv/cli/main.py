@@ -16,6 +16,8 @@ COMMANDS = {
     "summary": "print a network's layers, parameters and FLOPs",
     "import": "turn a Caffe network and its weights into a model",
     "export": "write a model as ONNX",
+    "boost": "grow XGBoost trees on a network's features",
+    "attack": "make adversarial and fooling images",
 }
 
 

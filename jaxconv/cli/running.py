@@ -10,7 +10,7 @@ from typing import Any
 import tyro
 
 from jaxconv.cli.process import tune_process
-from jaxconv.console import note
+from jaxconv.console import printable
 from jaxconv.errors import UserError
 
 _STYLE = (
@@ -41,6 +41,10 @@ def run_command(
         _fail(
             f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}", 1
         )
+    except Exception as error:
+        if not _has_peers():
+            raise
+        _fail(f"error: {error}\nIf another process has died, the same command resumes the run", 1)
     except KeyboardInterrupt as interrupt:
         _fail(str(interrupt) or "Stopped.", getattr(interrupt, "status", 130))
 
@@ -56,5 +60,11 @@ def _without_rare_settings(original: Any) -> Callable[..., object]:
 
 
 def _fail(message: str, status: int) -> None:
-    note(message)
+    print(printable(message), file=sys.stderr, flush=True)
+    if status < 128 and _has_peers():
+        os._exit(status)  # an orderly exit would wait for processes that are waiting for this one
     sys.exit(status)
+
+
+def _has_peers() -> bool:
+    return "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized()

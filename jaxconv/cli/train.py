@@ -2,6 +2,7 @@ from pathlib import Path
 
 import jaxconv
 from jaxconv.cli.options import NetworkOptions
+from jaxconv.console import note
 from jaxconv.errors import UserError
 from jaxconv.training.config import TrainConfig
 
@@ -33,4 +34,4 @@ def main(
         jaxconv.cross_validate(chosen, data, training, out)
     else:
         jaxconv.fit(chosen, data, training, out, val)
-        print(f"Report: {out / 'report.html'}")
+        note(f"Report: {out / 'report.html'}")

@@ -114,3 +114,12 @@ def headline(summary: dict[str, Any]) -> str:
         f"top-5 {summary['top5']:.2%}, loss {summary['loss']:.4f}, "
         f"on {summary['count']:,} images ({summary['split']})"
     )
+
+
+def paired_difference(first: Evaluation, second: Evaluation) -> tuple[float, tuple[float, float]]:
+    """The gain in top-1 accuracy on the same images, and Agresti and Min's 95% interval for it."""
+    a, b = first.ranks == 0, second.ranks == 0
+    wins, losses, count = (a & ~b).sum() + 0.5, (b & ~a).sum() + 0.5, len(a) + 2
+    middle = float(wins - losses) / count
+    half = 1.959964 * float(wins + losses - (wins - losses) ** 2 / count) ** 0.5 / count
+    return first.top(1) - second.top(1), (max(middle - half, -1.0), min(middle + half, 1.0))

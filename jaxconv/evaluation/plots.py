@@ -60,6 +60,25 @@ def shares(confusion: np.ndarray) -> np.ndarray:
     return confusion / confusion.sum(1, keepdims=True).clip(1)
 
 
+def draw_confusion(axes: Any, confusion: np.ndarray, classes: Sequence[str], title: str) -> None:
+    """Row-normalised, in percent."""
+    axes.imshow(normalised := shares(confusion), cmap="Blues", vmin=0, vmax=1)
+    for (row, column), share in np.ndenumerate(normalised):
+        text = f"{100 * share:.0f}" if share >= 0.005 else ""
+        axes.text(
+            column, row, text, ha="center", va="center", size=7, c="w" if share > 0.5 else "k"
+        )
+    axes.set_xticks(range(len(classes)), classes, rotation=90, size=7, parse_math=False)
+    axes.set_yticks(range(len(classes)), classes, size=7, parse_math=False)
+    axes.set_title(title, size=9)
+
+
+def draw_picture(axes: Any, pixels: np.ndarray, title: str = "") -> None:
+    axes.imshow(pixels[..., 0] if pixels.shape[2] == 1 else pixels, cmap="gray", vmin=0, vmax=255)
+    axes.set_title(title, size=9, parse_math=False)
+    axes.set_axis_off()
+
+
 def large_confusion(confusion: np.ndarray) -> "Figure":
     """For too many classes to name. The root scale keeps rare confusions visible."""
     from matplotlib.colors import PowerNorm

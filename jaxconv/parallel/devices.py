@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import jax
 
-from jaxconv.errors import UserError
+from jaxconv.errors import UserError, nearest
 
 # CPU devices share cores, so one may be minutes late for a collective; XLA allows it 40 seconds.
 _PATIENT_COLLECTIVES = (
@@ -14,9 +14,15 @@ _PATIENT_COLLECTIVES = (
 )
 
 
-def find_devices(count: int | None = None, cpu_default: int = 1) -> list[jax.Device]:
-    """`count` devices, or all. CPU devices can be made only before JAX's first operation."""
-    if (wanted := count or cpu_default) > max(jax.config.jax_num_cpu_devices, 1):
+def find_devices(
+    count: int | None = None, cpu_default: int = 1, processes: int = 1
+) -> list[jax.Device]:
+    """`count` devices over all processes, or all. CPU devices can be made only before JAX starts."""
+    if count and count % processes:
+        raise UserError(
+            f"--devices {count} does not divide over {processes} processes: use {nearest(count, processes)}"
+        )
+    if (wanted := (count or cpu_default) // processes) > max(jax.config.jax_num_cpu_devices, 1):
         with suppress(RuntimeError):  # JAX has started: the check below says what is there
             jax.config.update("jax_num_cpu_devices", wanted)
             os.environ["XLA_FLAGS"] = f"{_PATIENT_COLLECTIVES} {os.environ.get('XLA_FLAGS', '')}"
@@ -28,10 +34,17 @@ def find_devices(count: int | None = None, cpu_default: int = 1) -> list[jax.Dev
                 f"call jax.config.update('jax_num_cpu_devices', {count}) before JAX is first used"
             )
         raise UserError(f"{count} devices were asked for and JAX has {len(devices)}: {cure}")
-    return devices[:count]
+    if count is None:
+        return devices
+    by_process = (jax.local_devices(process_index=rank) for rank in range(processes))
+    return [device for local in by_process for device in local[: count // processes]]
 
 
 def computes_bfloat16(device: jax.Device) -> bool:
     """TPUs do, and NVIDIA GPUs from Ampere on. XLA widens it to float32 on CPU, for no gain."""
     capability = str(getattr(device, "compute_capability", "0")).partition(".")[0]
     return device.platform == "tpu" or (capability.isdigit() and int(capability) >= 8)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or "out of memory" in str(error).lower()

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxconv.errors import UserError
+from jaxconv.errors import UserError, nearest
 from jaxconv.models import ConvNet
 from jaxconv.parallel import splitting
 from jaxconv.parallel.splitting import DATA, TOWER
@@ -39,15 +39,22 @@ class Layout:
         def mesh(towers: int) -> Mesh:
             return Mesh(np.array(devices).reshape(-1, towers), (DATA, TOWER))
 
+        if name == "pmap" and jax.process_count() > 1:
+            raise UserError("the pmap layout runs in one process: use --parallel data")
         if name in ("data", "pmap"):
             return cls(name, mesh(1), model)
         if not isinstance(model, ConvNet):
             raise UserError(f"the {name} layout needs a table of layers: use --parallel data")
-        layers, names = splitting.towers(model.layers)
-        if len(devices) == 1:
+        count, is_hybrid = len(devices), name == "hybrid"
+        layers, names = (
+            splitting.hybrid(model.layers, count) if is_hybrid else splitting.towers(model.layers)
+        )
+        if count == 1:
             return cls("data", mesh(1), model)
-        if (count := len(devices)) % 2:
-            raise UserError(f"towers need pairs of devices: use {count - 1} or {count + 1}")
+        if is_hybrid:
+            return cls(name, mesh(1), model.clone(layers=layers), names, DATA)
+        if count % 2:
+            raise UserError(f"towers need pairs of devices: use {nearest(count, 2)}")
         return cls(name, mesh(2), model.clone(layers=layers), names)
 
     @property
@@ -59,6 +66,10 @@ class Layout:
     def batch_axis(self) -> str | None:
         """None for a single shard, where XLA would still copy every array of a collective."""
         return DATA if self.shards > 1 else None
+
+    @property
+    def spans_processes(self) -> bool:
+        return len(self.mesh.local_devices) < self.mesh.size
 
     @property
     def platform(self) -> str:
@@ -75,11 +86,31 @@ class Layout:
         return jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), self.specs(tree))
 
     def place(self, tree: Tree) -> Tree:
-        return jax.device_put(tree, self.shardings(tree))
+        """From arrays that every process has whole."""
+        if not self.spans_processes:
+            return jax.device_put(tree, self.shardings(tree))
+
+        def placed(x: Array, sharding: NamedSharding) -> Array:
+            return jax.make_array_from_callback(x.shape, sharding, np.asarray(x).__getitem__)
+
+        return jax.tree.map(placed, tree, self.shardings(tree))
+
+    def to_host(self, tree: Tree) -> Tree:
+        if self.spans_processes:
+            tree = jax.jit(lambda x: x, out_shardings=NamedSharding(self.mesh, P()))(tree)
+        return jax.device_get(tree)
 
     def load_batch(self, load: Callable[[np.ndarray], Tree], indices: np.ndarray) -> Tree:
-        """Spread `load(indices)` over the data shards."""
-        return jax.device_put(load(indices), NamedSharding(self.mesh, P(DATA)))
+        """Spread `load(indices)` over the data shards. Each process loads only its own."""
+        sharding = NamedSharding(self.mesh, P(DATA))
+        if not self.spans_processes:
+            return jax.device_put(load(indices), sharding)
+        own = [any(x in sharding.addressable_devices for x in row) for row in self.mesh.devices]
+
+        def spread(x: np.ndarray) -> Array:
+            return jax.make_array_from_process_local_data(sharding, x, (len(indices), *x.shape[1:]))
+
+        return jax.tree.map(spread, load(indices.reshape(self.shards, -1)[own].ravel()))
 
     def mean(self, tree: Tree) -> Tree:
         """Inside a step: over the data shards."""

@@ -1,6 +1,7 @@
 """Rewrites a network's table into the table that one device runs, with explicit crossings."""
 
 from dataclasses import dataclass, replace
+from math import gcd
 
 from jax import Array, lax
 
@@ -8,12 +9,16 @@ from jaxconv.errors import UserError
 from jaxconv.models.layers import (
     LRN,
     Conv,
+    Dense,
     Dropout,
     Flatten,
     Layer,
     Linear,
     Pass,
+    ReLU,
     Shape,
+    Sigmoid,
+    Tanh,
     Trainable,
 )
 from jaxconv.models.table import Branches, Table, name_of
@@ -33,6 +38,60 @@ class GatherChannels(Layer):
 
     def __call__(self, x: Array, run: Pass) -> Array:
         return lax.all_gather(x, self.axis, axis=x.ndim - 1, tiled=True)
+
+
+@dataclass(frozen=True)
+class GatherBatch(Layer):
+    """Every device receives the examples that the others computed."""
+
+    def __call__(self, x: Array, run: Pass) -> Array:
+        run.example_ids = lax.all_gather(run.example_ids, DATA, tiled=True)
+        return lax.all_gather(x, DATA, tiled=True)
+
+
+@dataclass(frozen=True)
+class ScatterBatch(Layer):
+    """From some features of all examples to all features of this device's examples."""
+
+    parts: int
+
+    def output_shape(self, shape: Shape) -> Shape:
+        return (shape[0] * self.parts,)
+
+    def __call__(self, x: Array, run: Pass) -> Array:
+        run.example_ids = run.example_ids.reshape(self.parts, -1)[lax.axis_index(DATA)]
+        return lax.all_to_all(x, DATA, split_axis=0, concat_axis=1, tiled=True)
+
+
+def hybrid(layers: Table, devices: int) -> tuple[Table, frozenset[str]]:
+    """Krizhevsky's "one weird trick": one device's table, and the layers that it holds a part of.
+
+    Convolutions and the last layer see this device's examples; the hidden dense layers see all
+    examples and compute a share of their outputs.
+    """
+    hidden = [layer for layer in layers if isinstance(layer, Dense)][:-1]
+    if not hidden:
+        raise _refusal("hybrid", "it has no hidden dense layer")
+    if (common := gcd(*(layer.features for layer in hidden))) % devices:
+        counts = [n for n in range(1, common + 1) if common % n == 0]
+        near = [n for n in counts if n < devices][-1:] + [n for n in counts if n > devices][:1]
+        raise UserError(
+            f"the {hidden[0].features} outputs of {hidden[0].name} and the other dense layers do "
+            f"not split over {devices} devices: use {' or '.join(map(str, near))}"
+        )
+    first, last = layers.index(hidden[0]), layers.index(hidden[-1])
+    own: list[Layer] = [*layers[:first], GatherBatch()]
+    crossing: Layer | None = None
+    for place, layer in enumerate(layers[first:], first):
+        if place < last and not isinstance(layer, Dense | Dropout | ReLU | Tanh | Sigmoid):
+            raise _refusal("hybrid", f"{name_of(layer)} stands between the dense layers")
+        if crossing and not isinstance(layer, ReLU | Tanh | Sigmoid):
+            own, crossing = [*own, crossing], None
+        if isinstance(layer, Dense) and place <= last:
+            crossing = ScatterBatch(devices) if place == last else GatherChannels(DATA, devices)
+            layer = _share(layer, devices, "hybrid")
+        own.append(layer)
+    return tuple(own), frozenset(layer.name for layer in hidden)
 
 
 def towers(layers: Table) -> tuple[Table, frozenset[str]]:

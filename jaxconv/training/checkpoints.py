@@ -14,6 +14,7 @@ from jax import Array
 
 from jaxconv.console import note
 from jaxconv.errors import UserError
+from jaxconv.parallel.devices import is_out_of_memory
 from jaxconv.training.history import History
 from jaxconv.training.step import State
 
@@ -76,9 +77,9 @@ class Checkpoints:
             if stored.history.pop("checksum") != int(_inspect(state)[1]):
                 raise ValueError("its checksum is wrong")
             return state, History(**stored.history)
-        except (MemoryError, jax.errors.JaxRuntimeError):
-            raise  # the machine's trouble, not the checkpoint's
         except Exception as error:
+            if is_out_of_memory(error) or isinstance(error, jax.errors.JaxRuntimeError):
+                raise  # the machine's trouble, not the checkpoint's
             cause = str(error).strip().partition("\n")[0][:120]
             raise UserError(
                 f"the checkpoint {self.folder / str(step)} is damaged ({cause})"

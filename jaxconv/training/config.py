@@ -39,7 +39,7 @@ class CommonConfig:
     skip_unreadable: bool = False
     """Leave out files that cannot be read."""
     seed: int = 0
-    parallel: Literal["data", "pmap", "towers"] | None = None
+    parallel: Literal["data", "pmap", "towers", "hybrid"] | None = None
     """How the work is spread over devices."""
     devices: int | None = None
     """How many. Without accelerators, CPU devices are made."""
@@ -131,6 +131,10 @@ class TrainConfig(CommonConfig):
     """Use only repeatable GPU kernels."""
     checkpoint_every: int | None = None
     """In steps. One is saved at each validation too."""
+    coordinator: str | None = None
+    """HOST:PORT of process 0, for several processes that srun or mpirun did not start."""
+    processes: int | None = None
+    process_id: int | None = None
     cache_dir: str | None = None
     """Keep decoded pixels in this folder instead of in memory."""
     cache_size: str | None = None
@@ -182,7 +186,16 @@ class TrainConfig(CommonConfig):
 
 
 _MAY_BE_ZERO = {
-    *("seed", "momentum", "weight_decay", "l1", "clip", "label_smoothing", "warmup_steps"),
+    *(
+        "process_id",
+        "seed",
+        "momentum",
+        "weight_decay",
+        "l1",
+        "clip",
+        "label_smoothing",
+        "warmup_steps",
+    ),
     *("gamma", "power", "max_drops", "shift", "zoom", "shear", "rotation", "lighting"),
 }
 _BELOW = {"momentum": 1, "label_smoothing": 1, "holdout": 1, "shift": 1, "shear": 90, "seed": 2**31}

@@ -37,10 +37,14 @@ class Feed:
     resident: bool = False
     waited: float = 0.0
 
-    def dispatches(self, start: int) -> Dispatches:
+    def dispatches(self, start: int, signal_received: Callable[[], int]) -> Dispatches:
         """From step `start` to the end: how many steps each dispatch takes, and its function."""
         if start < self.learner.config.steps:
-            yield from self._from_device(start) if self.resident else self._streamed(start)
+            yield from (
+                self._from_device(start)
+                if self.resident
+                else self._streamed(start, signal_received)
+            )
 
     def _indices(self, step: int) -> np.ndarray:
         config = self.learner.config
@@ -52,14 +56,24 @@ class Feed:
             steps, learner.abstract_state(), learner.config.deterministic
         )
 
-    def _streamed(self, start: int) -> Dispatches:
+    def _streamed(self, start: int, signal_received: Callable[[], int]) -> Dispatches:
+        layout = self.learner.layout
+
         def one_step(state: State, _: Any, batch: Tree) -> tuple[State, Tree]:
-            state, metrics = self.learner.step(state, batch)
+            state, metrics = self.learner.step(state, batch[:2])
+            if layout.spans_processes:  # all learn of any one's signal at the same step
+                metrics["signal"] = jax.lax.pmax(batch[2][0], layout.mesh.axis_names)
             return state, jax.tree.map(lambda x: x[None], metrics)
 
+        def examples(indices: np.ndarray) -> Tree:
+            return (
+                self.load(indices),
+                self.labels[indices],
+                np.full(len(indices), signal_received(), "i4"),
+            )
+
         def load(step: int) -> Tree:
-            examples = lambda indices: (self.load(indices), self.labels[indices])  # noqa: E731
-            return self.learner.layout.load_batch(examples, self._indices(step))
+            return layout.load_batch(examples, self._indices(step))
 
         launch, asked = self._launch(one_step), None
         for batch in prefetched(load, range(start, self.learner.config.steps)):

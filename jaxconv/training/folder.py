@@ -15,13 +15,25 @@ from filelock import FileLock, Timeout
 
 from jaxconv.classifier import describe
 from jaxconv.errors import UserError
-from jaxconv.files import check_unused, read_json, write_json
+from jaxconv.files import check_unused, naming, read_json, write_json
+from jaxconv.parallel.processes import barrier, is_chief
 from jaxconv.training.config import TrainConfig, flag
 from jaxconv.training.job import Job
 
 MAY_CHANGE = {
     *("steps", "epochs", "parallel", "devices", "deterministic"),
-    *("checkpoint_every", "skip_unreadable", "weights", "solver", "cache_dir", "cache_size"),
+    *(
+        "accumulate",
+        "checkpoint_every",
+        "skip_unreadable",
+        "coordinator",
+        "processes",
+        "process_id",
+        "weights",
+        "solver",
+        "cache_dir",
+        "cache_size",
+    ),
 }
 _OR_START_ANEW = "Undo the change to resume it, or give another --out"
 
@@ -33,10 +45,12 @@ class RunFolder:
         self.metrics, self.checkpoints = path / "metrics.jsonl", path / "checkpoints"
         self.model, self.report = path / "model", path / "report.html"
         self._lock = FileLock(path / ".lock", timeout=0)
-        self.stored = self._read()
+        self.stored, self.was_finished = self._read(), self.summary.exists()
+        barrier("all have seen the folder as it was")
 
     def __enter__(self) -> Self:
-        if self.stored and not self.summary.exists():  # refuse a second run before its long scan
+        # Refuse a second run before its long scan.
+        if self.config.exists() and not self.was_finished and is_chief():
             self._take()
         return self
 
@@ -75,9 +89,14 @@ class RunFolder:
                 f"{self.path} holds a run of {steps:,} steps, which cannot be shortened to "
                 f"{job.config.steps:,}. {_OR_START_ANEW}"
             )
-        return job.config.steps == steps and self.summary.exists()
+        return job.config.steps == steps and self.was_finished
 
     def start(self, job: Job, asked: TrainConfig) -> None:
+        if is_chief():
+            self._claim(job, asked)
+        barrier("the folder is ours")
+
+    def _claim(self, job: Job, asked: TrainConfig) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
         self._take()
         if self._read() != self.stored:
@@ -89,11 +108,15 @@ class RunFolder:
 
     def rewind_metrics(self, length: int) -> None:
         """Drop the rows after a checkpoint: the steps that follow it will be taken again."""
-        with self.metrics.open("ab") as file:
-            file.truncate(min(length, file.tell()))
+        if is_chief():
+            with self.metrics.open("ab") as file:
+                file.truncate(min(length, file.tell()))
 
     def append_metrics(self, rows: Iterable[dict[str, Any]], durably: bool = False) -> int:
-        with self.metrics.open("ab") as file:
+        """Gives the file's length."""
+        if not is_chief():
+            return 0
+        with naming(self.metrics), self.metrics.open("ab") as file:
             file.write("".join(json.dumps(row) + "\n" for row in rows).encode())
             if durably:
                 file.flush()
@@ -106,7 +129,9 @@ class RunFolder:
 
     def _read(self) -> dict[str, Any] | None:
         if self.config.exists():
-            return read_json(self.config)
+            stored = read_json(self.config)
+            # A run that failed before its first checkpoint holds nothing, and may start afresh.
+            return stored if self.summary.exists() or any(self.checkpoints.glob("[0-9]*")) else None
         check_unused(self.path)
         return None
 

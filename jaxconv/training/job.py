@@ -19,7 +19,7 @@ from jaxconv.data.loader import Loader
 from jaxconv.data.preprocessing import Preprocessing
 from jaxconv.data.probe import probe, spread
 from jaxconv.data.survey import band_statistics, colour_axes
-from jaxconv.errors import UserError, some
+from jaxconv.errors import UserError, nearest, some
 from jaxconv.models import ConvNet, table
 from jaxconv.models.calling import Variables
 from jaxconv.parallel.devices import computes_bfloat16
@@ -143,10 +143,9 @@ def _augmentation(config: Any, examples: Examples) -> Augmentation:
 def _check_batch(config: TrainConfig, shards: int) -> None:
     batch, parts = config.batch_size, shards * config.accumulate
     if batch and batch % parts:
-        nearest = [size for size in (batch - batch % parts, batch + -batch % parts) if size]
         raise UserError(
             f"--batch-size {batch} does not divide into {shards} data shards of "
-            f"{config.accumulate} parts: use {' or '.join(map(str, nearest))}"
+            f"{config.accumulate} parts: use {nearest(batch, parts)}"
         )
 
 

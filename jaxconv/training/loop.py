@@ -31,7 +31,7 @@ class Loop:
     def __init__(self, learner: Learner, folder: RunFolder) -> None:
         self.learner, self.config, self.folder = learner, learner.config, folder
         self.checkpoints = Checkpoints(folder.checkpoints)
-        self.history = History()
+        self.history, self.agreed_signal = History(), 0
         self.unread: deque[tuple[int, int, Tree]] = deque()
         self.recent_losses: deque[float] = deque(maxlen=50)
 
@@ -61,9 +61,9 @@ class Loop:
         history, config = self.history, self.config
         clock, waited_before = None, history.waited_seconds
         with (
-            closing(self.feed.dispatches(history.step)) as dispatches,
             progress("Training", config.steps, history.step) as update,
             deferred_signals() as signal_received,
+            closing(self.feed.dispatches(history.step, signal_received)) as dispatches,
         ):
             for count, advance in dispatches:
                 state, metrics = advance(state)
@@ -71,7 +71,10 @@ class Loop:
                 history.step += count
                 # One dispatch runs ahead of the host. More would deadlock CPU devices in the end.
                 self.folder.append_metrics(self._rows(leave=1))
-                stop, last = signal_received(), history.step == config.steps
+                stop = (
+                    self.agreed_signal if self.learner.layout.spans_processes else signal_received()
+                )
+                last = history.step == config.steps
                 validates = last or history.step % config.validate_every == 0
                 if validates or stop or history.step % config.checkpoint_every == 0:
                     state = self._validate_and_save(state, validates)
@@ -115,6 +118,7 @@ class Loop:
         while len(self.unread) > leave:
             first, count, arrays = self.unread.popleft()
             columns = {name: np.asarray(array).tolist() for name, array in arrays.items()}
+            self.agreed_signal = max([self.agreed_signal, *columns.pop("signal", [])])
             for i, step in enumerate(range(first + 1, first + count + 1)):
                 rows.append({"step": step} | {k: float(f"{v[i]:.7g}") for k, v in columns.items()})
                 self._watch(step, columns["loss"][i])

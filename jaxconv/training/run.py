@@ -1,5 +1,7 @@
 """One run from start to finish: prepare, train, store the model, score it, report."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
 from math import prod
@@ -14,11 +16,15 @@ from jaxconv.console import note
 from jaxconv.data import Dataset
 from jaxconv.data.batches import training_batch
 from jaxconv.data.loader import Loader
+from jaxconv.errors import UserError
 from jaxconv.evaluation import report
-from jaxconv.evaluation.metrics import headline
-from jaxconv.evaluation.scoring import score
+from jaxconv.evaluation.metrics import Evaluation, headline
 from jaxconv.files import read_json, replacing, write_json
+from jaxconv.inference import log_probabilities_of, outputs_of, stream
 from jaxconv.models.calling import Variables
+from jaxconv.parallel.devices import is_out_of_memory
+from jaxconv.parallel.layout import Layout
+from jaxconv.parallel.processes import barrier, is_chief
 from jaxconv.training.config import TrainConfig
 from jaxconv.training.folder import RunFolder
 from jaxconv.training.history import History
@@ -41,9 +47,25 @@ def run(
         if folder.is_finished(job):
             note(f"{out} is already finished")
         else:
-            _finish(job, folder, *_train(job, folder, asked))
-        print(headline(read_json(folder.summary)), flush=True)
+            with _explaining_memory(job):
+                _finish(job, folder, *_train(job, folder, asked))
+            barrier("the run is stored")
+        if is_chief():
+            print(headline(read_json(folder.summary)), flush=True)
         return Classifier.open(folder.model, job.model)
+
+
+@contextmanager
+def _explaining_memory(job: Job) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, ValueError, jax.errors.JaxRuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise UserError(
+            f"out of memory with batches of {job.config.batch_size}: pass --accumulate "
+            f"{2 * job.config.accumulate}, or lower --batch-size or --image-size"
+        ) from error
 
 
 def _train(job: Job, folder: RunFolder, asked: TrainConfig) -> tuple[Variables, History]:
@@ -61,7 +83,7 @@ def _train(job: Job, folder: RunFolder, asked: TrainConfig) -> tuple[Variables, 
     loop = Loop(learner, folder)
     state = loop.resume() or learner.initial_state(job.pretrained)
     feed, validate = supplies(job, learner, variables_of(state))
-    return jax.device_get(loop.run(state, feed, validate)), loop.history
+    return job.layout.to_host(loop.run(state, feed, validate)), loop.history
 
 
 def _finish(job: Job, folder: RunFolder, variables: Variables, history: History) -> None:
@@ -69,9 +91,19 @@ def _finish(job: Job, folder: RunFolder, variables: Variables, history: History)
     classifier = Classifier(
         job.model, variables, job.preprocessing, examples.classes, examples.held_out
     )
-    classifier.save(folder.model)
+    if is_chief():
+        classifier.save(folder.model)
     name, split = examples.scored
-    evaluation = score([classifier], split, name, config.crops)
+    layout = Layout.create("data", job.model, list(job.layout.mesh.devices.flat))
+    forward = layout.launch_forward(
+        log_probabilities_of(outputs_of(layout, job.preprocessing), config.crops)
+    )
+    batches = stream(
+        forward, layout.place(variables), Loader(split.images, job.preprocessing), layout
+    )
+    evaluation = Evaluation.of(batches, split.labels, examples.classes, name)
+    if not is_chief():
+        return
     page = report.render(
         folder.path.resolve().name,
         classifier,

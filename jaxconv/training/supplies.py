@@ -40,7 +40,7 @@ def supplies(
     limit = (
         RESIDENT_BYTES if config.cache_bytes is None else min(config.cache_bytes, RESIDENT_BYTES)
     )
-    resident = len(splits["train"]) * each * copies <= limit
+    resident = len(splits["train"]) * each * copies <= limit and not layout.spans_processes
 
     images = _loaders(job, read_once=["train", "val"] if job.trunk else ["train"] * resident)
     loaders: dict[str, Loader | Ready] = dict(images)

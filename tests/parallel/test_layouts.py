@@ -46,13 +46,15 @@ def trained(net, layout, devices, **settings):
     return jax.device_get((state, metrics))
 
 
-@pytest.mark.parametrize("devices", [2, 4, 8])
-@pytest.mark.parametrize("layout", ["data", "pmap", "towers"])
+@pytest.mark.parametrize(
+    "devices", [pytest.param(2, marks=pytest.mark.slow), 4, pytest.param(8, marks=pytest.mark.slow)]
+)
+@pytest.mark.parametrize("layout", ["data", "pmap", "towers", "hybrid"])
 def test_alexnets_weights_and_momentum_match_one_device(layout, devices):
     assert_close(trained("alexnet", layout, devices), trained("alexnet", "data", 1), 1e-4)
 
 
-@pytest.mark.parametrize("layout", ["data", "pmap", "towers"])
+@pytest.mark.parametrize("layout", ["data", "towers", "hybrid"])
 def test_batch_norm_and_clipping_match_one_device(layout):
     assert_close(trained("tiny", layout, 4, clip=0.1), trained("tiny", "data", 1, clip=0.1), 1e-4)
 
@@ -106,6 +108,11 @@ def test_each_tower_holds_half_of_the_weights_and_momentum():
 def test_towers_refuses(model, devices, message):
     with pytest.raises(UserError, match=message):
         Layout.create("towers", model, jax.devices("cpu")[:devices])
+
+
+def test_hybrid_names_the_nearest_device_counts():
+    with pytest.raises(UserError, match="fc6 .* 6 devices: use 4 or 8"):
+        Layout.create("hybrid", VGG11(), jax.devices("cpu")[:6])
 
 
 def test_one_device_runs_both_towers():

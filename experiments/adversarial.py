@@ -1,0 +1,112 @@
+"""Szegedy et al. (2013) and Nguyen et al. (2014): small changes, and noise, that fool a network."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import jaxconv
+from experiments.study import conclude
+from jaxconv import TrainConfig
+from jaxconv.analysis.attacks import Attacker
+from jaxconv.cli.running import run_command
+from jaxconv.data.batches import in_order
+from jaxconv.data.loader import Loader
+from jaxconv.data.probe import spread
+from jaxconv.evaluation import plots
+from jaxconv.evaluation.scoring import split_to_score
+
+STEPS = {"FGSM": 1, "PGD": 10}
+
+
+def main(
+    config: TrainConfig,
+    data: str | None = None,
+    out: Path = Path("runs/adversarial"),
+    model: str | None = None,
+    epsilons: tuple[int, ...] = (0, 2, 4, 8, 16, 32, 64),
+    images: int = 500,
+) -> None:
+    """Measure accuracy under attack. --help-all lists every training setting.
+
+    Args:
+        data: Labelled images. Without it, 5,000 MNIST digits.
+        model: A run or pretrained weights. Without it, a LeNet is trained on the data.
+        epsilons: The sizes of change, in pixel levels.
+        images: How many held-out images to attack.
+    """
+    dataset = jaxconv.data.open_dataset(data) if data else jaxconv.data.digits()
+    if model is None:
+        jaxconv.fit("lenet", dataset, config.with_defaults(steps=1000), out / "lenet")
+    attacker = Attacker(classifier := jaxconv.load(model or out / "lenet"))
+    _, split = split_to_score([classifier], dataset)
+    split = split.take(spread(len(split), images))
+    canvases = Loader(split.images, classifier.preprocessing)(np.arange(len(split)))
+    batch = max(1, 10**6 // canvases[0].size)
+
+    rows, shown = [], np.empty(0)
+    for epsilon in sorted(epsilons):
+        row: dict[str, Any] = {"epsilon": epsilon}
+        for method, steps in STEPS.items():
+            parts = [
+                attacker.perturb(canvases[i], split.labels[i], epsilon, steps)
+                for i in in_order(len(split), batch)
+            ]
+            changed = np.concatenate(parts)
+            row[method] = float(
+                (classifier.predict(attacker.as_pictures(changed)).argmax(1) == split.labels).mean()
+            )
+        if not rows or rows[-1]["PGD"] > 0.25:
+            shown = changed  # ends at the smallest size that fools the model on most images
+        rows.append(row)
+    out.mkdir(parents=True, exist_ok=True)
+    accuracy_curves(rows).savefig(out / "accuracy.png")
+    before_and_after(attacker, canvases, shown).savefig(out / "examples.png")
+    fooling(attacker).savefig(out / "fooling.png")
+    conclude(out, rows, chart=None)
+
+
+def accuracy_curves(rows: list[dict[str, Any]]) -> Any:
+    figure, (axes,) = plots.panels(1, (5.5, 3.4))
+    for method in STEPS:
+        axes.plot(
+            [row["epsilon"] for row in rows], [row[method] for row in rows], "o-", label=method
+        )
+    axes.set(xlabel="largest change, in levels of 255", ylabel="accuracy", ylim=(-0.02, 1.02))
+    axes.legend(frameon=False)
+    return figure
+
+
+def captioned(attacker: Attacker, canvases: np.ndarray) -> list[tuple[np.ndarray, str]]:
+    pictures, classes = attacker.as_pictures(canvases), attacker.classifier.classes
+    found = attacker.classifier.predict(pictures)
+    return [
+        (x, f"{classes[p.argmax()]} ({p.max():.1%})") for x, p in zip(pictures, found, strict=True)
+    ]
+
+
+def before_and_after(attacker: Attacker, originals: np.ndarray, changed: np.ndarray) -> Any:
+    chosen = spread(len(originals), 4)
+    pairs = zip(*(captioned(attacker, x[chosen]) for x in (originals, changed)), strict=True)
+    figure, axes = plots.panels(3, (6.6, 2.3 * len(chosen)), rows=len(chosen))
+    for row, (before, after) in enumerate(pairs):
+        difference = after[0].astype(int) - before[0]
+        size = np.abs(difference).max()
+        stretched = (127.5 + 127.5 * difference / max(size, 1)).astype(np.uint8)
+        for column, shown in enumerate(
+            [before, (stretched, f"change, up to {size} levels"), after]
+        ):
+            plots.draw_picture(axes[3 * row + column], *shown)
+    return figure
+
+
+def fooling(attacker: Attacker) -> Any:
+    targets = spread(len(attacker.classifier.classes), 5)
+    figure, axes = plots.panels(len(targets), (2.1 * len(targets), 2.3))
+    for panel, shown in zip(axes, captioned(attacker, attacker.fool(targets)), strict=True):
+        plots.draw_picture(panel, *shown)
+    return figure
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,52 @@
+"""What the studies share: a run as a row of results, and those rows as a table and a chart."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxconv.cli.tables import print_table, write_csv
+from jaxconv.errors import UserError
+from jaxconv.evaluation import plots
+
+Row = dict[str, Any]
+"""Floats are accuracies, as fractions."""
+
+
+def required(data: str | None, where: str) -> str:
+    if data is None:
+        raise UserError(f"this study needs --data: {where}")
+    return data
+
+
+def summary_of(run: Path) -> Row:
+    """The run's summary, with the seconds that its training loop took."""
+    summary: Row = json.loads((run / "summary.json").read_text())
+    images = (
+        summary["steps"] * json.loads((run / "config.json").read_text())["settings"]["batch_size"]
+    )
+    return summary | {
+        "seconds": round(images / summary["images_per_second"]) if summary["steps"] > 1 else 0
+    }
+
+
+def metrics_of(run: Path) -> list[Row]:
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def conclude(out: Path, rows: Sequence[Row], chart: str | None = "top-1") -> None:
+    """Print the rows, and write results.csv, and results.png with a bar for each row's `chart`."""
+    header = list({column: None for row in rows for column in row})
+    cells = [[row.get(column, "") for column in header] for row in rows]
+    print_table(header, [[f"{x:.2%}" if isinstance(x, float) else x for x in row] for row in cells])
+    out.mkdir(parents=True, exist_ok=True)
+    with (out / "results.csv").open("w", encoding="utf-8", newline="") as file:
+        write_csv(file, [header, *cells])
+    if chart:
+        figure, (axes,) = plots.panels(1, (7, 0.9 + 0.35 * len(rows)))
+        bars = axes.barh([str(row[0]) for row in cells], [row[chart] for row in rows])
+        axes.bar_label(bars, fmt=" {:.2%}")
+        axes.set(title=f"{chart} accuracy", xlim=(0, 1.12), xticks=[])
+        axes.invert_yaxis()
+        figure.savefig(out / "results.png")
+    print(f"The table, the plots and each run's report are in {out}")

@@ -1,0 +1,1 @@
+"""What can be done with a trained network: trees on its features, and attacks on it."""

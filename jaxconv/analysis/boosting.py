@@ -1,0 +1,145 @@
+"""Trees on a network's features as a classifier, compared with the network's own last layer."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxconv.analysis import trees
+from jaxconv.classifier import Classifier
+from jaxconv.console import note
+from jaxconv.data import Dataset, Split, holdout
+from jaxconv.data.images import Images
+from jaxconv.data.survey import survey
+from jaxconv.errors import UserError, needs_extra, reading
+from jaxconv.evaluation.metrics import Evaluation, paired_difference
+from jaxconv.evaluation.scoring import HELD_OUT, score
+from jaxconv.files import replacing
+from jaxconv.models import ConvNet, table
+
+TREES = "trees.ubj"
+MOST_FEATURE_BYTES = 16 * 10**9
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class BoostedClassifier(Classifier):
+    """The booster's `layer` attribute names the activations that it reads."""
+
+    booster: Any = None
+
+    def log_probabilities(
+        self, images: Images, crops: int = 1, batch_size: int | None = None
+    ) -> Iterator[np.ndarray]:
+        if crops != 1:
+            raise UserError("trees were grown on centre crops: leave out --crops")
+        for batch in self.activations(images, self.booster.attr("layer"), batch_size):
+            yield trees.log_probabilities(self.booster, batch)
+
+    def save(self, folder: str | Path) -> None:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        with replacing(Path(folder) / TREES) as partial:
+            partial.write_bytes(self.booster.save_raw("ubj"))
+        super().save(folder)
+
+    @classmethod
+    def open(cls, folder: Path, model: Any = None) -> "BoostedClassifier":
+        xgboost = needs_extra("xgboost", f"The trees of {folder}")
+        with reading(folder / TREES, "XGBoost's trees"):
+            booster = xgboost.Booster(model_file=folder / TREES)
+        return replace(super().open(folder, model), booster=booster)  # type: ignore[call-arg,return-value]
+
+
+@dataclass(frozen=True, eq=False)
+class Boosted:
+    """`head` is None if the network was trained for other classes. Features are by split."""
+
+    classifier: BoostedClassifier
+    trees: Evaluation
+    head: Evaluation | None
+    features: dict[str, tuple[np.ndarray, Split]]
+
+    def summary(self) -> dict[str, Any]:
+        booster = self.classifier.booster
+        summary = self.trees.summary() | {
+            "layer": booster.attr("layer"),
+            "rounds": booster.num_boosted_rounds(),
+        }
+        if self.head:
+            gain, interval = paired_difference(self.trees, self.head)
+            summary |= {"head_top1": self.head.top(1), "gain": gain, "gain_interval": interval}
+        return summary
+
+
+def feature_layer(model: ConvNet) -> str:
+    """The last named layer before the classifier."""
+    before = model.up_to(model.heads[-1].name).layers
+    before = before[: before.index(model.heads[-1])]
+    named = [x for x in before if getattr(x, "name", "") and not getattr(x, "loss_weight", 0)]
+    return table.name_of(named[-1] if named else model.heads[-1])
+
+
+def boost(
+    network: Classifier,
+    dataset: Dataset,
+    layer: str | None,
+    rounds: int,
+    seed: int,
+    **settings: Any,
+) -> Boosted:
+    needs_extra("xgboost", "Boosting")
+    if not isinstance(network.model, ConvNet) or type(network) is not Classifier:
+        raise UserError("boosting needs a plain network made from a table of layers")
+    layer = layer or feature_layer(network.model)
+    shape = table.output_shape(network.model.up_to(layer).layers, network.preprocessing.input_shape)
+    if 4 * prod(shape) * sum(map(len, dataset.splits.values())) > MOST_FEATURE_BYTES:
+        raise UserError(
+            f"the outputs of {layer}, {shape}, would take over 16 GB: use a later --layer"
+        )
+    splits, held_out = _three_splits(network, dataset, seed)
+    name = "test" if "test" in dataset.splits else "val" if "val" in dataset.splits else HELD_OUT
+    features = {
+        part: (np.concatenate(list(network.activations(split.images, layer))), split)
+        for part, split in splits.items()
+    }
+    train, val, test = ((features[x][0], splits[x].labels) for x in ("train", "val", "test"))
+    booster = trees.grow(train, len(dataset.classes), rounds, val, seed=seed, **settings)
+    booster.set_attr(layer=layer)
+    classes, head = list(dataset.classes), None
+    classifier = BoostedClassifier(
+        network.model, network.variables, network.preprocessing, classes, held_out, booster
+    )
+    try:
+        scored = replace(dataset, splits=splits).labelled_as("test", network.classes, "the network")
+    except UserError:
+        note("The network's last layer is for other classes, so it is not compared")
+    else:
+        head = score([network], scored, name)
+    result = Evaluation.of([trees.log_probabilities(booster, test[0])], test[1], classes, name)
+    return Boosted(classifier, result, head, features)
+
+
+def _three_splits(
+    network: Classifier, dataset: Dataset, seed: int
+) -> tuple[dict[str, Split], dict[str, Any] | None]:
+    """Images to grow on, to stop on, and to compare on; the last had no say in the trees."""
+    if "train" not in dataset.splits:
+        raise UserError(f"{dataset.source} has no train split")
+    train, held_out = dataset.splits["train"], None
+    unseen = [dataset.splits[name] for name in ("val", "test") if name in dataset.splits]
+    rest, listing = np.arange(len(train)), train.listing()
+    if network.held_out and network.held_out["listing"] == listing:
+        held_out = network.held_out
+        unseen.insert(0, train.take(np.array(held_out["indices"])))
+        rest = np.delete(rest, held_out["indices"])
+    while len(unseen) < 2:
+        found = survey(train.take(rest).images, network.preprocessing.canvas, "Reading train")
+        mask = holdout.held_out(train.labels[rest], found.records["digest"], 0.1, seed)
+        if found.faults or not mask.any():
+            raise UserError("\n".join(found.faults.values()) or "too few images to hold some out")
+        if not unseen:
+            held_out = {"listing": listing, "indices": rest[mask].tolist()}
+        unseen, rest = [train.take(rest[mask]), *unseen], rest[~mask]
+    return {"train": train.take(rest), "val": unseen[-2], "test": unseen[-1]}, held_out

@@ -1,0 +1,112 @@
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from filelock import FileLock
+
+import jaxconv
+from jaxconv import TrainConfig, UserError
+from jaxconv.training.loop import Loop
+from tests.helpers import assert_close, assert_identical, blobs, read_metrics, tiny_net
+
+CONFIG = TrainConfig(
+    steps=12, batch_size=8, optimizer="sgd", schedule="constant", checkpoint_every=4, devices=1
+)
+LONGER = replace(CONFIG, steps=16)
+RELEASED = Path(__file__).parents[1] / "fixtures"
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    short = tmp_path_factory.mktemp("short")
+    jaxconv.fit(tiny_net(), blobs(), CONFIG, short)
+    return short, jaxconv.fit(tiny_net(), blobs(), LONGER)
+
+
+@pytest.fixture
+def run(runs, tmp_path):
+    return shutil.copytree(runs[0], tmp_path / "run")
+
+
+def test_more_steps_extend_the_run(runs, run):
+    assert_identical(jaxconv.fit(tiny_net(), blobs(), LONGER, run).variables, runs[1].variables)
+    assert [row["step"] for row in read_metrics(run)] == list(range(1, 17))
+    assert json.loads((run / "summary.json").read_text())["steps"] == 16
+
+
+@pytest.mark.parametrize(("layout", "devices"), [("towers", 4), ("hybrid", 2), ("pmap", 2)])
+def test_checkpoint_resumes_in_another_layout(runs, run, layout, devices):
+    resumed = jaxconv.fit(
+        tiny_net(), blobs(), replace(LONGER, parallel=layout, devices=devices), run
+    )
+    assert_close(resumed.predict(blobs()[0]), runs[1].predict(blobs()[0]))
+
+
+@pytest.mark.parametrize("damage", ["emptied", "garbled", "one bit", "removed"])
+def test_damaged_checkpoint_falls_back_to_the_one_before(runs, run, capsys, damage):
+    (run / "summary.json").unlink()
+    weights = jaxconv.load(run).variables["params"]["fc3"]["kernel"].tobytes()
+    for file in [x for x in (run / "checkpoints/12").rglob("*") if x.is_file()]:
+        content = file.read_bytes()
+        flipped = content.replace(weights, bytes([weights[0] ^ 1]) + weights[1:])
+        file.write_bytes({"garbled": content[::-1], "one bit": flipped}.get(damage, b""))
+        if damage == "removed":
+            file.unlink()
+    assert_identical(jaxconv.fit(tiny_net(), blobs(), LONGER, run).variables, runs[1].variables)
+    assert "Going back to step 8" in capsys.readouterr().err
+    assert [row["step"] for row in read_metrics(run)] == list(range(1, 17))
+
+
+def test_divergence_names_the_step_and_saves_nothing_after_it(tmp_path):
+    config = replace(CONFIG, schedule="exp", gamma=1e4, clip=0.0, checkpoint_every=1)
+    with pytest.raises(UserError, match=r"not finite at step \d") as stop:
+        jaxconv.fit(tiny_net(), blobs(), config, tmp_path)
+    last = max(int(path.name) for path in (tmp_path / "checkpoints").iterdir())
+    assert f"step {last + 1}," in str(stop.value)
+    assert not (tmp_path / "model").exists()
+
+
+def test_second_run_in_a_folder_is_refused(run):
+    with FileLock(run / ".lock"), pytest.raises(UserError, match="another run is using"):
+        jaxconv.fit(tiny_net(), blobs(), LONGER, run)
+    assert (run / "summary.json").exists()
+
+
+def test_out_of_memory_suggests_accumulation_and_allows_the_change(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Loop, "_train", lambda *_: jax.numpy.ones((10**7, 10**7)).block_until_ready())
+        with pytest.raises(
+            UserError, match="out of memory .* --accumulate 2, or lower --batch-size"
+        ):
+            jaxconv.fit(tiny_net(), blobs(), replace(CONFIG, batch_size=16), tmp_path)
+    jaxconv.fit(tiny_net(), blobs(), CONFIG, tmp_path)
+    assert len(read_metrics(tmp_path)) == 12
+
+
+def test_newer_formats_are_refused(run):
+    for file, use in [
+        (run / "model/model.json", lambda: jaxconv.load(run)),
+        (run / "config.json", lambda: jaxconv.fit(tiny_net(), blobs(), CONFIG, run)),
+    ]:
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 99}))
+        with pytest.raises(UserError, match=f"{file.name} has format version 99.*upgrade"):
+            use()
+
+
+def test_what_format_1_stored_opens_and_resumes(tmp_path):
+    """Never regenerate these fixtures: add new ones beside them when a format changes."""
+    run, stored = (
+        shutil.copytree(RELEASED / "run-v1", tmp_path / "run"),
+        np.load(RELEASED / "run-v1.npz"),
+    )
+    data = stored["images"], stored["labels"]
+    classifier = jaxconv.load(run)
+    assert_close(classifier.predict(data[0]), stored["probabilities"])
+    config = TrainConfig(**json.loads((run / "config.json").read_text())["asked"] | {"steps": 16})
+    assert_close(
+        jaxconv.fit(classifier.model, data, config, run).predict(data[0]), stored["after_16"], 1e-4
+    )
