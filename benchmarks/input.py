@@ -144,7 +144,7 @@ def _generated(folder: Path, count: int) -> Path:
     grain = random.normal(0, 9, (375, 500, 3))
     for number in range(count):
         shapes = Image.fromarray(random.integers(0, 256, (12, 16, 3), np.uint8)).resize((500, 375))
-        Image.fromarray((shapes + grain).clip(0, 255).astype(np.uint8)).save(
+        Image.fromarray((np.asarray(shapes) + grain).clip(0, 255).astype(np.uint8)).save(
             folder / f"{number}.jpg", quality=95
         )
     return folder

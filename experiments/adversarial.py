@@ -44,7 +44,7 @@ def main(
     canvases = Loader(split.images, classifier.preprocessing)(np.arange(len(split)))
     batch = max(1, 10**6 // canvases[0].size)
 
-    rows, shown = [], np.empty(0)
+    rows: list[dict[str, Any]] = []
     for epsilon in sorted(epsilons):
         row: dict[str, Any] = {"epsilon": epsilon}
         for method, steps in STEPS.items():

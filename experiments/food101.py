@@ -13,7 +13,7 @@ from jaxconv.data import Split
 from jaxconv.data.loader import Loader
 from jaxconv.data.probe import spread
 from jaxconv.evaluation import pictures, plots
-from jaxconv.evaluation.metrics import paired_difference
+from jaxconv.evaluation.metrics import Evaluation, paired_difference
 from jaxconv.models import CaffeNet
 
 Run = Literal["caffenet", "caffenet-entropy", "caffenet-tuned", "vgg", "vgg-entropy"]
@@ -70,7 +70,8 @@ def main(
     if "caffenet-tuned" in runs and not caffenet_weights:
         print("Leaving out caffenet-tuned: give --caffenet-weights from Caffe's model zoo")
         runs = tuple(name for name in runs if name != "caffenet-tuned")
-    rows, results = [], {}
+    rows = []
+    results: dict[str, Evaluation] = {}
     for name in runs:
         model, recipe = plans[name]
         classifier = jaxconv.fit(model, dataset, config.with_defaults(**recipe), out / name)
@@ -86,7 +87,8 @@ def main(
                 "helps" if low > 0 else "harms" if high < 0 else "makes no clear difference to"
             )
             print(
-                f"Entropy {verdict} {plain}: {gain:+.1%} (paired 95% interval {low:+.1%} to {high:+.1%})"
+                f"Entropy {verdict} {plain}: {gain:+.1%} "
+                f"(paired 95% interval {low:+.1%} to {high:+.1%})"
             )
     conclude(out, rows)
 

@@ -16,7 +16,6 @@ from jaxconv.classifier import DESCRIPTION, WEIGHTS, Classifier
 from jaxconv.console import note
 from jaxconv.data import Dataset, open_dataset
 from jaxconv.data.sources import Data
-from jaxconv.data.survey import readable
 from jaxconv.errors import UserError
 from jaxconv.evaluation import scoring
 from jaxconv.evaluation.metrics import Evaluation
@@ -122,7 +121,9 @@ def load(source: Source, model: nn.Module | None = None) -> Classifier:
     if path.is_file() and path.suffix.lower() in (".safetensors", ".pth", ".pt", ".bin"):
         return interop.pytorch.load(path)
     if path.is_file() and path.suffix.lower() in (".caffemodel", ""):
-        return interop.caffe.load(None, path, fallback=model)
+        return interop.caffe.load(
+            None, path, fallback=model if isinstance(model, ConvNet) else None
+        )
     if (path / "checkpoints").exists():
         raise UserError(f"{path} has not finished: run its training command again")
     if (path / "fold1").exists():
@@ -143,9 +144,7 @@ def evaluate(
 ) -> Evaluation:
     """Score a classifier, or the mean probabilities of several, on test or else validation."""
     members = [load(x) for x in ([classifiers] if isinstance(classifiers, Source) else classifiers)]
-    name, images = scoring.split_to_score(members, open_dataset(data), split)
-    if skip_unreadable:
-        images = images.take(readable(images.images, members[0].preprocessing.canvas))
+    name, images = scoring.split_to_score(members, open_dataset(data), split, skip_unreadable)
     return scoring.score(members, images, name, crops, batch_size, dense)
 
 

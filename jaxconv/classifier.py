@@ -1,7 +1,7 @@
 """A trained network with everything that it needs to be used, and its stored form."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -32,22 +32,21 @@ class Classifier:
     """Architecture, weights, preprocessing and class names.
 
     Attributes:
-        held_out: if validation images were taken out of the training data, a digest of that data's
-            `listing` and their `indices` in it.
+        trained_on: an 8-byte digest of each training image, so that evaluation can tell them.
     """
 
     model: nn.Module
     variables: Variables
     preprocessing: Preprocessing
     classes: list[str]
-    held_out: dict[str, Any] | None = None
+    trained_on: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
 
     def __repr__(self) -> str:
         return f"Classifier({len(self.classes)} classes, input {self.preprocessing.input_shape})"
 
     def predict(self, inputs: Inputs, crops: int = 1, batch_size: int | None = None) -> np.ndarray:
         """(N, classes) probabilities for files, folders or arrays, in the order given."""
-        batches = self.log_probabilities(open_inputs(inputs), crops, batch_size)
+        batches = self.log_probabilities(self._opened(inputs), crops, batch_size)
         return np.exp(np.concatenate([np.empty((0, len(self.classes)), "f4"), *batches]))
 
     def log_probabilities(
@@ -60,7 +59,7 @@ class Classifier:
 
     def features(self, inputs: Inputs, layer: str) -> np.ndarray:
         """(N, features): a named layer's activations, flattened in height, width, channel order."""
-        return np.concatenate(list(self.activations(open_inputs(inputs), layer)))
+        return np.concatenate(list(self.activations(self._opened(inputs), layer)))
 
     def activations(
         self, images: Images, layer: str, batch_size: int | None = None
@@ -71,6 +70,9 @@ class Classifier:
             replace(self._layout, model=self.model.up_to(layer)), self.preprocessing
         )
         return (x.reshape(len(x), -1) for x in self._stream(layer, outputs, images, batch_size))
+
+    def _opened(self, inputs: Inputs) -> Images:
+        return open_inputs(inputs, self.preprocessing.canvas.bands.in_file)
 
     def _stream(
         self, key: int | str, forward: Callable, images: Images, batch_size: int | None
@@ -98,6 +100,7 @@ class Classifier:
             "/".join(quote(part, safe="") for part in path): np.asarray(value, order="C")
             for path, value in flatten_dict(self.variables).items()
         }
+        arrays["trained_on"] = self.trained_on
         if self.preprocessing.mean_image is not None:
             arrays["mean_image"] = np.ascontiguousarray(self.preprocessing.mean_image)
         with replacing(folder / WEIGHTS) as partial:
@@ -106,7 +109,6 @@ class Classifier:
             "classes": self.classes,
             "preprocessing": self.preprocessing.to_json(),
             "network": describe(self.model),
-            "held_out": self.held_out,
         }
         write_json(folder / DESCRIPTION, description)
 
@@ -116,6 +118,7 @@ class Classifier:
         stored = read_json(folder / DESCRIPTION)
         with reading(folder / WEIGHTS, "weights"):
             arrays = safetensors.numpy.load_file(folder / WEIGHTS)
+            trained_on = arrays.pop("trained_on")
         with reading(folder / DESCRIPTION, "a model's description"):
             preprocessing = Preprocessing.from_json(
                 stored["preprocessing"], arrays.pop("mean_image", None)
@@ -132,7 +135,7 @@ class Classifier:
             {tuple(map(unquote, k.split("/"))): v for k, v in arrays.items()}
         )
         check_shapes(variables, expected, folder / WEIGHTS)
-        return cls(model, variables, preprocessing, classes, stored.get("held_out"))
+        return cls(model, variables, preprocessing, classes, trained_on)
 
 
 def describe(model: nn.Module) -> dict[str, Any]:

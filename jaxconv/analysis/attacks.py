@@ -1,4 +1,4 @@
-"""Adversarial images (Goodfellow et al., 2014; Madry et al., 2017) and fooling ones (Nguyen et al.)."""
+"""Adversarial images, by FGSM and PGD, and fooling images from noise."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -47,7 +47,7 @@ class Attacker:
         pixels = canvases.astype(np.float32)
         low, high = np.maximum(pixels - epsilon, 0), np.minimum(pixels + epsilon, 255)
         for step in range(steps * bool(epsilon)):
-            # Long strides first, then single levels; in all about 2.5 epsilon, as Madry et al. take.
+            # Long strides first, then single levels; in all about 2.5 epsilon.
             stride = min(max(round(5 * epsilon * (steps - step) / steps**2), 1), epsilon)
             rise = np.sign(self._gradient(self._variables, pixels, labels))
             pixels = np.clip(pixels + (stride if targeted else -stride) * rise, low, high)

@@ -13,7 +13,7 @@ from jaxconv.classifier import Classifier
 from jaxconv.console import note
 from jaxconv.data import Dataset, Split, holdout
 from jaxconv.data.images import Images
-from jaxconv.data.survey import survey
+from jaxconv.data.survey import digests
 from jaxconv.errors import UserError, needs_extra, reading
 from jaxconv.evaluation.metrics import Evaluation, paired_difference
 from jaxconv.evaluation.scoring import HELD_OUT, score
@@ -98,7 +98,7 @@ def boost(
         raise UserError(
             f"the outputs of {layer}, {shape}, would take over 16 GB: use a later --layer"
         )
-    splits, held_out = _three_splits(network, dataset, seed)
+    splits, trained_on = _three_splits(network, dataset, seed)
     name = "test" if "test" in dataset.splits else "val" if "val" in dataset.splits else HELD_OUT
     features = {
         part: (np.concatenate(list(network.activations(split.images, layer))), split)
@@ -109,7 +109,7 @@ def boost(
     booster.set_attr(layer=layer)
     classes, head = list(dataset.classes), None
     classifier = BoostedClassifier(
-        network.model, network.variables, network.preprocessing, classes, held_out, booster
+        network.model, network.variables, network.preprocessing, classes, trained_on, booster
     )
     try:
         scored = replace(dataset, splits=splits).labelled_as("test", network.classes, "the network")
@@ -123,23 +123,25 @@ def boost(
 
 def _three_splits(
     network: Classifier, dataset: Dataset, seed: int
-) -> tuple[dict[str, Split], dict[str, Any] | None]:
-    """Images to grow on, to stop on, and to compare on; the last had no say in the trees."""
+) -> tuple[dict[str, Split], np.ndarray]:
+    """Images to grow on, to stop on and to compare on, and the digests of those learnt from."""
     if "train" not in dataset.splits:
         raise UserError(f"{dataset.source} has no train split")
-    train, held_out = dataset.splits["train"], None
+    train = dataset.splits["train"]
+    found, left = digests(train.images, network.preprocessing.canvas), np.ones(len(train), bool)
     unseen = [dataset.splits[name] for name in ("val", "test") if name in dataset.splits]
-    rest, listing = np.arange(len(train)), train.listing()
-    if network.held_out and network.held_out["listing"] == listing:
-        held_out = network.held_out
-        unseen.insert(0, train.take(np.array(held_out["indices"])))
-        rest = np.delete(rest, held_out["indices"])
+    trained_on, new = np.union1d(found, network.trained_on), ~np.isin(found, network.trained_on)
     while len(unseen) < 2:
-        found = survey(train.take(rest).images, network.preprocessing.canvas, "Reading train")
-        mask = holdout.held_out(train.labels[rest], found.records["digest"], 0.1, seed)
-        if found.faults or not mask.any():
-            raise UserError("\n".join(found.faults.values()) or "too few images to hold some out")
+        mask = new & left  # first what the network itself held out
+        if not 0 < mask.mean() <= 0.5:
+            mask[left] = holdout.held_out(train.labels[left], found[left], 0.1, seed)
+        if not mask.any():
+            raise UserError(f"{dataset.source} has too few different images to hold some out")
         if not unseen:
-            held_out = {"listing": listing, "indices": rest[mask].tolist()}
-        unseen, rest = [train.take(rest[mask]), *unseen], rest[~mask]
-    return {"train": train.take(rest), "val": unseen[-2], "test": unseen[-1]}, held_out
+            trained_on = np.union1d(found[~mask], network.trained_on)
+        unseen, left = [train.take(np.flatnonzero(mask)), *unseen], left & ~mask
+    return {
+        "train": train.take(np.flatnonzero(left)),
+        "val": unseen[0],
+        "test": unseen[1],
+    }, trained_on

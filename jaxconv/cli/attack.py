@@ -76,9 +76,7 @@ def main(
         print(printable(f"{name}: {was or 'nothing'} -> {classes[new]} ({found[new]:.1%})"))
     with (out / "results.csv").open("w", encoding="utf-8", errors="surrogateescape") as table:
         write_csv(table, [("file", "saved", "before", "after", "probability", "success"), *results])
-    print(
-        f"{sum(row[-1] for row in results)} of {len(results)} succeeded at epsilon {epsilon}: see {out}"
-    )
+    print(f"{sum(row[-1] for row in results)} of {len(results)} succeeded: see {out}")
 
 
 def _class_number(target: str, classes: list[str]) -> int:

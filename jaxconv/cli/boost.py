@@ -53,6 +53,7 @@ def main(
         low, high = (100 * x for x in summary["gain_interval"])
         print(f"The softmax head: {result.head}")
         print(
-            f"Trees gain {100 * summary['gain']:+.2f} points (paired 95% interval {low:+.2f} to {high:+.2f})"
+            f"Trees gain {100 * summary['gain']:+.2f} points "
+            f"(paired 95% interval {low:+.2f} to {high:+.2f})"
         )
     print(f"Saved in {out}")

@@ -41,6 +41,8 @@ def main(
         raise UserError("give images after the model: jaxconv predict runs/photos new.jpg")
     if out and (out.suffix.lower() != ".csv" or out.is_dir()):
         raise UserError(f"--out {out}: give the name of a .csv file")
+    if out and out.exists() and out.read_bytes()[:22] not in (b"", b"file,class,probability"):
+        raise UserError(f"{out} is already there and holds no predictions: give another name")
     find_devices(devices)
     images, classifier = open_inputs(paths), jaxconv.load(model)
     if skip_unreadable:

@@ -15,7 +15,7 @@ def tune_process() -> None:
 
     folder = cache_folder() / "compiled"
     existing = next(path for path in folder.absolute().parents if path.exists())
-    if not jax.config.jax_compilation_cache_dir and os.access(existing, os.W_OK):
+    if not jax.config.values["jax_compilation_cache_dir"] and os.access(existing, os.W_OK):
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
     # By default glibc hands large buffers back at once, and each step faults them all in again.

@@ -37,6 +37,8 @@ def run_command(
         _fail(f"error: {error}", 2)
     except BrokenPipeError:  # the reader, such as `head`, has all it wants
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (NotADirectoryError, FileExistsError, PermissionError) as error:
+        _fail(f"error: {error.filename}: {error.strerror}: give a folder that you may write to", 2)
     except OSError as error:
         _fail(
             f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}", 1

@@ -2,7 +2,7 @@ import jaxconv
 from jaxconv.cli.options import NetworkOptions
 from jaxconv.cli.tables import print_table
 from jaxconv.errors import UserError, check_positive
-from jaxconv.training.config import TrainConfig
+from jaxconv.training.config import TrainConfig, flag
 
 
 def main(
@@ -33,9 +33,12 @@ def main(
             classifier = jaxconv.load(model)
         except UserError as error:
             raise UserError(f"{error}. The built-in models are {', '.join(MODELS)}") from error
+        if network.given():
+            raise UserError(f"{model} is already built: leave out {flag(min(network.given()))}")
         assert isinstance(classifier.model, ConvNet)
         net, shape = classifier.model, classifier.preprocessing.input_shape
-    shape = *(TrainConfig(image_size=image_size).image_size or shape[:2]), bands or shape[2]
+    height, width = TrainConfig(image_size=image_size).image_size or shape[:2]
+    shape = height, width, bands or shape[2]
     rows = summarize(net.with_classes(classes) if classes else net, shape)
     lines = [
         (table.name_of(x.layer), type(x.layer).__name__, _shape(x.output), x.parameters, x.flops)

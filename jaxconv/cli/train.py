@@ -4,7 +4,7 @@ import jaxconv
 from jaxconv.cli.options import NetworkOptions
 from jaxconv.console import note
 from jaxconv.errors import UserError
-from jaxconv.training.config import TrainConfig
+from jaxconv.training.config import TrainConfig, flag
 
 
 def main(
@@ -24,7 +24,10 @@ def main(
         model: smallcnn (the default), lenet, alexnet, caffenet, nin, googlenet, vgg11 to vgg19.
         val: Separate validation data.
     """
-    from_weights = training.weights and not model and not network.given()
+    if (from_weights := training.weights and not model) and network.given():
+        raise UserError(
+            f"the weights bring their own network: leave out {flag(min(network.given()))}"
+        )
     chosen = (
         None if from_weights else jaxconv.models.by_name(model or "smallcnn", **network.given())
     )

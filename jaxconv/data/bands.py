@@ -31,17 +31,17 @@ class Bands:
 
     @classmethod
     def parse(cls, text: str) -> "Bands":
-        """`red=3,green=2,blue=1`; `3,2,1`; or names in the file's order: `red,green,blue,entropy`."""
+        """`red=3,green=2`; `3,2`; or names in the file's order: `red,green,blue,entropy`."""
         chosen: dict[str, int | str] = {}
         for place, item in enumerate(text.lower().replace(" ", "").split(",")):
             name, named, source = item.partition("=")
-            if not named:
+            if not named and not (name.isidentifier() and name != ENTROPY and "=" in text):
                 source = name if name.isdecimal() or name == ENTROPY else str(place)
                 name = f"band{name}" if name.isdecimal() else name
             if not name or name in chosen or not (source.isdecimal() or source == ENTROPY):
                 raise UserError(
-                    f"--bands {text}: {item!r} is repeated, or is not NAME=NUMBER, NAME, NUMBER "
-                    "or entropy. An example: red=3,green=2,blue=1,nir=7"
+                    f"--bands {text}: {item!r} is repeated, or needs a band's number. "
+                    "An example: red=3,green=2,blue=1,nir=7"
                 )
             chosen[name] = source if source == ENTROPY else int(source)
         if not (read := [source for source in chosen.values() if isinstance(source, int)]):

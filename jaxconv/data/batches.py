@@ -9,7 +9,8 @@ from typing import TypeVar
 
 import numpy as np
 
-T, U = TypeVar("T"), TypeVar("U")
+T = TypeVar("T")
+U = TypeVar("U")
 
 
 def training_batch(seed: int, step: int, size: int, examples: int) -> np.ndarray:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from PIL import Image
@@ -106,15 +106,18 @@ def resize(pixels: np.ndarray, size: Size, fit: str = "crop") -> np.ndarray:
     top, left = round((rows - size[0]) / 2), round((columns - size[1]) / 2)
     if (rows, columns) == (height, width):
         return pixels[top : top + size[0], left : left + size[1]]
-    box = (
-        left * width / columns,
-        top * height / rows,
-        (left + size[1]) * width / columns,
-        (top + size[0]) * height / rows,
+    # Resizing only the middle is faster on a panorama, but rounds differently from torchvision.
+    whole = rows * columns <= 4 * prod(size)
+    part = left, top, left + size[1], top + size[0]
+    box: Any = tuple(
+        x * scale for x, scale in zip(part, (width / columns, height / rows) * 2, strict=True)
     )
 
     def resized(plane: np.ndarray) -> np.ndarray:
-        return np.asarray(Image.fromarray(plane).resize(size[::-1], Image.Resampling.BILINEAR, box))
+        image, bilinear = Image.fromarray(plane), Image.Resampling.BILINEAR
+        if whole:
+            return np.asarray(image.resize((columns, rows), bilinear).crop(part))
+        return np.asarray(image.resize(size[::-1], bilinear, box))
 
     if pixels.dtype == np.uint8 and bands == 3:
         return resized(pixels)
@@ -131,13 +134,13 @@ def _to_depth(pixels: np.ndarray, depth: str) -> np.ndarray:
     found = depth_of(pixels.dtype)
     if found == depth:
         return pixels.astype(depth, copy=False)
-    if (found, depth) == ("uint16", "uint8"):
-        return (pixels / np.float32(257)).round().astype(np.uint8)
     low, high = pixels.min(), pixels.max()
-    if found != "uint8" and depth != "float32":
+    if (found, depth) == ("uint16", "uint8"):
+        if not 0 < high < 1 << 12:  # else a sensor's 12 bits, which would come out black
+            return (pixels / np.float32(257)).round().astype(np.uint8)
+    elif found != "uint8" and depth != "float32" and not 0 < high < 4:  # else on a scale of 0 to 1
         fits = np.iinfo(depth).min <= low and high <= np.iinfo(depth).max
-        whole = (pixels % 1 == 0).all()
-        if fits and (whole or (depth == "uint8" and high > 1)):
+        if fits and (depth == "uint8" or (pixels % 1 == 0).all()):
             return pixels.round().astype(depth)
     raise ValueError(
         f"it holds {pixels.dtype} values from {low:g} to {high:g} where {depth} is expected: "

@@ -1,14 +1,14 @@
 """Labelled splits, and the one class map that they share."""
 
-import hashlib
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
+from jaxconv.console import note
 from jaxconv.data.images import Images, Subset
 from jaxconv.errors import UserError, some
 
@@ -17,6 +17,14 @@ SPLIT_NAMES = {
     **dict.fromkeys(("val", "valid", "validation"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+
+
+def split_named_in(name: str) -> str | None:
+    """The one split among the words of a name such as `mnist_train_lmdb`."""
+    parts = {
+        SPLIT_NAMES[word] for word in re.findall("[a-z]+", name.lower()) if word in SPLIT_NAMES
+    }
+    return parts.pop() if len(parts) == 1 else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,13 +37,6 @@ class Split:
 
     def take(self, indices: np.ndarray) -> "Split":
         return Split(Subset(self.images, indices), self.labels[indices])
-
-    def listing(self) -> str:
-        """A digest of the names and labels, which needs no decoding."""
-        digest = hashlib.sha256(self.labels.astype("<i8").tobytes())
-        for index in range(len(self)):
-            digest.update(self.images.name(index).encode(errors="surrogateescape"))
-        return digest.hexdigest()
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +58,7 @@ class Dataset:
     def from_labels(
         cls,
         source: object,
-        parts: dict[str, tuple[Images, Sequence | np.ndarray]],
+        parts: Mapping[str, tuple[Images, Sequence | np.ndarray]],
         classes: Sequence[str] | None = None,
     ) -> "Dataset":
         """Labels are names, or numbers. The classes are those given, or else those of train."""
@@ -81,6 +82,7 @@ class Dataset:
         if len(set(known)) < len(known):
             twice = sorted({name for name in known if known.count(name) > 1})
             raise UserError(f"{source}: two classes are called {some(twice)}: rename one")
+        _warn_of_lookalikes(known)
         splits = {
             part: Split(
                 parts[part][0], _renumber(labels, used, known, f"{source}: {part}", "train")
@@ -100,6 +102,16 @@ class Dataset:
         if self.numbered and not all(name.isdecimal() for name in classes):
             names = tuple(_class_name(int(name), classes, self.source) for name in names)
         return replace(split, labels=_renumber(split.labels, names, classes, self.source, owner))
+
+
+def _warn_of_lookalikes(classes: Sequence[str]) -> None:
+    first: dict[str, str] = {}
+    for name in classes:
+        plain = unicodedata.normalize("NFKC", name).casefold().strip(" .,;")
+        if len(plain) > 1 and (other := first.setdefault(plain, name)) != name:
+            note(
+                f"{other!r} and {name!r} are taken as two classes: spell them alike if they are one"
+            )
 
 
 def _class_name(label: str | int, classes: Sequence[str] | None, source: str) -> str:

@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from PIL import ExifTags, Image
 
+from jaxconv.console import note
 from jaxconv.errors import reading
 
 MAX_PIXELS = 500_000_000  # the largest cameras have 200 million, or 400 with pixel shift
@@ -109,6 +110,14 @@ def _openers() -> dict[str, Any]:
     return {name: opener for name, (opener, _) in Image.OPEN.items()}
 
 
+def from_pillow(image: Image.Image) -> np.ndarray:
+    """An image that is already open, seen as its file would be."""
+    pixels = np.atleast_3d(np.asarray(image)) if image.mode[0] in "IF" else _viewed(image)
+    if pixels.shape[2] in (2, 4):
+        pixels = _over_white(pixels[..., :-1], pixels[..., -1:])
+    return _upright(pixels, image.getexif().get(ExifTags.Base.Orientation, 1))
+
+
 def _viewed(image: Image.Image) -> np.ndarray:
     mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
     mode += "A" if image.has_transparency_data else ""
@@ -123,7 +132,7 @@ def _decode_tiff(file: BinaryIO, hints: Hints) -> Picture | None:
         series = tiff.series[0]
         page = series.keyframe
         _check_size(page.imagelength * page.imagewidth)
-        if page.photometric not in (1, 2) or page.bitspersample < 8:
+        if page.photometric not in (0, 1, 2) or page.bitspersample < 8:
             return None
         pixels, axes = series.asarray(maxworkers=1), series.axes
         nodata = page.tags.valueof("GDAL_NODATA")
@@ -135,9 +144,13 @@ def _decode_tiff(file: BinaryIO, hints: Hints) -> Picture | None:
     if pixels.ndim == 3 and axes.endswith("YX") and not saved_bands_last:
         pixels = np.moveaxis(pixels, 0, 2)
     pixels, extras = np.atleast_3d(pixels), [int(extra) for extra in page.extrasamples]
+    if page.photometric == 0:  # zero is white
+        pixels = _white(pixels) - pixels
     if alphas := [i - len(extras) for i, extra in enumerate(extras) if extra]:
         alpha = alphas[0]
         if not pixels.shape[2] + alpha < hints.bands <= pixels.shape[2]:
+            if hints.side and (pixels[..., alpha] != _white(pixels)).mean() > 0.9:
+                _say_alpha_may_be_data()
             colour = np.delete(pixels, alpha, 2)
             pixels = _over_white(colour, pixels[..., [alpha]], premultiplied=extras[alpha] == 1)
     return Picture(_upright(pixels, orientation), float(nodata) if nodata else None)
@@ -150,8 +163,20 @@ def _check_size(pixels: int) -> None:
         )
 
 
+@cache
+def _say_alpha_may_be_data() -> None:
+    note(
+        "A TIFF marks as transparency a band that is hardly anywhere opaque. If that band is a "
+        "measurement, name it: --bands red,green,blue,nir"
+    )
+
+
+def _white(pixels: np.ndarray) -> int:
+    return 1 if pixels.dtype.kind == "f" else np.iinfo(pixels.dtype).max
+
+
 def _over_white(colour: np.ndarray, alpha: np.ndarray, premultiplied: bool = False) -> np.ndarray:
-    white = 1 if colour.dtype.kind == "f" else np.iinfo(colour.dtype).max
+    white = _white(colour)
     if (alpha == white).all():
         return colour
     opacity = alpha.astype(np.float32) / white

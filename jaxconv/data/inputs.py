@@ -6,28 +6,33 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jaxconv.data.decoding import Hints, Picture
+from PIL import Image
+
+from jaxconv.data.decoding import Hints, Picture, from_pillow
 from jaxconv.data.images import Arrays, Files, Images
 from jaxconv.data.sources.arrays import as_images
 from jaxconv.data.sources.folders import image_files, say_left_out
 from jaxconv.errors import UserError
 
-Inputs = str | Path | Iterable[Any]
-"""A path, a (count, height, width[, bands]) array, or a list of paths and single pictures."""
+Inputs = str | Path | Image.Image | Iterable[Any]
+"""A path, a picture, a (count, height, width[, bands]) array, or a list of paths and pictures."""
 
 
-def open_inputs(inputs: Inputs) -> Images:
-    if hasattr(inputs, "ndim") and inputs.dtype.kind in "buif":  # type: ignore[union-attr]
-        if inputs.ndim == 3 and inputs.shape[2] <= 4:  # type: ignore[union-attr]
-            return Arrays(as_images([inputs], "images"))  # one picture with its bands
-        return Arrays(as_images(inputs, "images"))
+def open_inputs(inputs: Any, bands: int = 3) -> Images:
+    """`bands`, the number that a model's files have, tells one deep picture from a grey batch."""
+    if hasattr(inputs, "ndim") and inputs.dtype.kind in "buif":
+        is_single = inputs.ndim == 2 or (inputs.ndim == 3 and inputs.shape[2] in (1, 3, 4, bands))
+        return Arrays(as_images([inputs] if is_single else inputs, "images"))
     paths: list[str] = []
     arrays = {}
-    for item in [inputs] if isinstance(inputs, str | Path) else inputs:
+    for item in (
+        inputs if isinstance(inputs, Iterable) and not isinstance(inputs, str) else [inputs]
+    ):
         if isinstance(item, str | Path):
             paths += _files_at(Path(item))
         else:
-            arrays[len(paths)] = as_images([item], f"images[{len(paths)}]")[0]
+            pixels = from_pillow(item) if isinstance(item, Image.Image) else item
+            arrays[len(paths)] = as_images([pixels], f"images[{len(paths)}]")[0]
             paths.append(f"images[{len(paths)}]")
     return _FilesAndArrays(Files(Path(), paths), arrays)
 

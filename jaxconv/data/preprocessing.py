@@ -38,9 +38,9 @@ class Preprocessing:
         return self.margin[0] // 2, self.margin[1] // 2
 
     def normalize(self, canvases: Array) -> Array:
-        mean = self.mean if self.mean_image is None else self.mean_image
+        offset = self.mean if self.mean_image is None else self.mean_image
         mean, std = (
-            lax.broadcast_to_rank(jnp.array(x, "f4"), canvases.ndim) for x in (mean, self.std)
+            lax.broadcast_to_rank(jnp.array(x, "f4"), canvases.ndim) for x in (offset, self.std)
         )
         return (canvases.astype(jnp.float32) - mean) / std
 

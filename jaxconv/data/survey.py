@@ -69,6 +69,13 @@ def readable(images: Images, canvas: Canvas) -> np.ndarray:
     return found.usable
 
 
+def digests(images: Images, canvas: Canvas) -> np.ndarray:
+    found = survey(images, canvas, "Reading")
+    if found.faults:
+        raise UserError("\n".join(found.faults.values()))
+    return found.records["digest"]
+
+
 def _record_type(canvas: Canvas | None) -> np.dtype:
     facts = [("shape", "<i4", 3), ("depth", "S7"), ("missing", "<i8"), ("digest", "<u8")]
     if not canvas:

@@ -17,14 +17,15 @@ from jaxconv.data.images import Images
 from jaxconv.errors import UserError
 from jaxconv.models import ConvNet
 from jaxconv.models.calling import Variables
-from jaxconv.models.layers import AdaptivePool, Conv, Dense, Flatten, Layer
+from jaxconv.models.layers import AdaptivePool, Conv, Dense, Flatten, Layer, Shape
 
 LONGEST = 4  # times the short side; the rest of a panorama is cut off
 
 
 def fully_convolutional(classifier: Classifier) -> tuple[ConvNet, Variables]:
     """Each dense layer becomes the convolution that covers its whole input."""
-    model, shape = classifier.model, classifier.preprocessing.input_shape
+    model = classifier.model
+    shape: Shape = classifier.preprocessing.input_shape
     if not isinstance(model, ConvNet) or type(classifier) is not Classifier or shape[0] != shape[1]:
         raise UserError("dense evaluation needs a table of layers with a square input")
     layers: list[Layer] = []

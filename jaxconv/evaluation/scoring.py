@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from jaxconv.classifier import Classifier
+from jaxconv.console import note
 from jaxconv.data import Dataset, Split
+from jaxconv.data.survey import digests, readable
 from jaxconv.errors import UserError
 from jaxconv.evaluation import dense
 from jaxconv.evaluation.metrics import Evaluation
@@ -14,26 +16,32 @@ HELD_OUT = "val, held out from train"
 
 
 def split_to_score(
-    classifiers: Sequence[Classifier], dataset: Dataset, part: str | None = None
+    classifiers: Sequence[Classifier],
+    dataset: Dataset,
+    part: str | None = None,
+    skip_unreadable: bool = False,
 ) -> tuple[str, Split]:
     """Test, else validation. Of the data that the models trained on, only what was held out."""
-    held_out = [classifier.held_out for classifier in classifiers]
-    name, classes = part or dataset.scored, classifiers[0].classes
-    wants_held_out = part == "val" or (part is None and name == "train")
-    if wants_held_out and "val" not in dataset.splits and "train" in dataset.splits:
-        listing = dataset.splits["train"].listing()
-        if held := [set(x["indices"]) for x in held_out if x and x["listing"] == listing]:
-            if not (unseen := sorted(set.intersection(*held))):
-                raise UserError(
-                    "one of these models trained on each image: give separate test data"
-                )
-            return HELD_OUT, dataset.labelled_as("train", classes, "the model").take(
-                np.array(unseen)
-            )
-    if name not in dataset.splits:
+    name = part or dataset.scored
+    unsplit = list(dataset.splits) == ["train"] and part in (None, "val")
+    if not unsplit and name not in dataset.splits:
         raise UserError(f"{dataset.source} has no {name} split, only {', '.join(dataset.splits)}")
-    whole = name == "train" and len(dataset.splits) == 1
-    return "all" if whole else name, dataset.labelled_as(name, classes, "the model")
+    split = dataset.labelled_as("train" if unsplit else name, classifiers[0].classes, "the model")
+    if skip_unreadable:
+        split = split.take(readable(split.images, classifiers[0].preprocessing.canvas))
+    if not unsplit:
+        return name, split
+    seen, is_training_data = np.zeros(len(split), bool), False
+    for classifier in filter(lambda x: len(x.trained_on), classifiers):
+        found = digests(split.images, classifier.preprocessing.canvas)
+        seen |= np.isin(found, classifier.trained_on)
+        is_training_data |= bool(np.isin(classifier.trained_on, found).mean() > 0.5)
+    if is_training_data and not seen.all():
+        note(f"Leaving out {seen.sum():,} images that were trained on; --split train scores all")
+        return HELD_OUT, split.take(np.flatnonzero(~seen))
+    if seen.any():
+        note(f"{seen.sum():,} of {len(seen):,} images were trained on, which flatters the score")
+    return "train" if seen.all() else "all", split
 
 
 def score(

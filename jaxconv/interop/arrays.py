@@ -11,7 +11,7 @@ from jaxconv.models.layers import Conv, Linear, Shape
 def kernel_from_channels_first(
     stored: np.ndarray, layer: Linear, given: Shape, source: object
 ) -> np.ndarray:
-    """From (out, in, height, width), or (out, in) over maps that are flattened channel by channel."""
+    """From (out, in, height, width), or (out, in) over maps flattened channel by channel."""
     ours = layer.kernel_shape(given)
     inputs = ours[:-1] if isinstance(layer, Conv) else given
     theirs = (layer.features, inputs[-1], *inputs[:-1])

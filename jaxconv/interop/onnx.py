@@ -134,10 +134,8 @@ class _Graph:
                 return self.add("BatchNormalization", x, *arrays, epsilon=layer.epsilon)
             case rows.LRN():
                 x = self.add("Reshape", x, np.array([-1, shape[2] // layer.groups, *shape[:2]]))
-                constants = {"alpha": layer.scale * layer.size, "beta": layer.beta, "bias": layer.k}
-                x = self.add(
-                    "LRN", x, size=layer.size, **{k: float(v) for k, v in constants.items()}
-                )
+                alpha, beta, k = map(float, (layer.scale * layer.size, layer.beta, layer.k))
+                x = self.add("LRN", x, size=layer.size, alpha=alpha, beta=beta, bias=k)
                 return self.add("Reshape", x, np.array([-1, shape[2], *shape[:2]]))
             case rows.MaxPool():
                 return self.add("MaxPool", x, **_window(layer, shape))
@@ -162,7 +160,7 @@ class _Graph:
         return str(self.constants[-1].name)
 
 
-def _window(layer: rows.Sliding, shape: Shape) -> dict[str, list[int]]:
+def _window(layer: rows.Sliding, shape: Shape) -> dict[str, Any]:
     (top, bottom), (left, right) = layer.padding(shape)
     pads = [top, left, bottom, right]
     return {"kernel_shape": [layer.size] * 2, "strides": [layer.stride] * 2, "pads": pads}

@@ -87,7 +87,7 @@ def _modules(path: Path) -> Modules:
 
 
 def _network(modules: Modules) -> ConvNet:
-    """The family from the first kernel, VGG's blocks from the gaps that pools leave in the numbers."""
+    """The family from the first kernel, VGG's blocks from the gaps that pools leave."""
     kernels = {name: x["weight"] for name, x in modules.items() if x["weight"].ndim > 1}
     places = [int(name.split(".")[1]) for name in kernels if name.startswith("features")]
     stored = list(kernels.values())

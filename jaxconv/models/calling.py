@@ -13,7 +13,7 @@ from jaxconv.models.convnet import ConvNet
 Variables = dict[str, Any]
 
 
-def mode(model: nn.Module, train: bool) -> dict[str, bool]:
+def mode(model: nn.Module, train: bool) -> dict[str, Any]:
     """The keyword by which this module is told whether it is training, if it has one."""
     keywords = {"train": train, "training": train, "deterministic": not train}
     taken = inspect.signature(model.__call__).parameters

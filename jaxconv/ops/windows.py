@@ -57,13 +57,13 @@ def materialized(x: Array) -> Array:
     """`x`, computed once into memory.
 
     XLA on CPU fuses a whole chain into each gather or window that reads it, and drops
-    `optimization_barrier` before it does. It cannot fuse into a loop, even this one, which runs only
-    if the first value is NaN and then sets it to NaN.
+    `optimization_barrier` before it does. It cannot fuse into a loop, even this one, which runs
+    only if the first value is NaN and then sets it to NaN.
     """
     first = (0,) * x.ndim
     return lax.while_loop(
         lambda carry: carry[0],
-        lambda carry: (False, carry[1].at[first].set(jnp.nan)),
+        lambda carry: (jnp.array(False), carry[1].at[first].set(jnp.nan)),
         (jnp.isnan(x[first]), x),
     )[1]
 

@@ -89,7 +89,7 @@ def _mix(matrix: np.ndarray, x: Array) -> Array:
 
 
 def _inverse(table: np.ndarray, pixels: int) -> np.ndarray:
-    """(copy, pixel): where each pixel stands in the flattened table, so that adding up is a gather."""
+    """(copy, pixel): where each pixel stands in the flattened table, to add up by gathering."""
     places = np.argsort(table, None, kind="stable")[(table < 0).sum() :]
     pixel = table.ravel()[places]
     copy = np.arange(len(pixel)) - np.searchsorted(pixel, pixel)

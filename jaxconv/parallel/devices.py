@@ -17,12 +17,15 @@ _PATIENT_COLLECTIVES = (
 def find_devices(
     count: int | None = None, cpu_default: int = 1, processes: int = 1
 ) -> list[jax.Device]:
-    """`count` devices over all processes, or all. CPU devices can be made only before JAX starts."""
+    """`count` devices over all processes, or all. CPU devices must be made before JAX starts."""
     if count and count % processes:
         raise UserError(
-            f"--devices {count} does not divide over {processes} processes: use {nearest(count, processes)}"
+            f"--devices {count} does not divide over {processes} processes: "
+            f"use {nearest(count, processes)}"
         )
-    if (wanted := (count or cpu_default) // processes) > max(jax.config.jax_num_cpu_devices, 1):
+    if (wanted := (count or cpu_default) // processes) > max(
+        jax.config.values["jax_num_cpu_devices"], 1
+    ):
         with suppress(RuntimeError):  # JAX has started: the check below says what is there
             jax.config.update("jax_num_cpu_devices", wanted)
             os.environ["XLA_FLAGS"] = f"{_PATIENT_COLLECTIVES} {os.environ.get('XLA_FLAGS', '')}"

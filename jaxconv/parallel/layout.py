@@ -128,7 +128,7 @@ class Layout:
 
         return jax.tree.map_with_path(total, gradients)
 
-    def sum_leaves(self, values: Tree) -> Array:
+    def sum_leaves(self, values: Tree) -> Any:
         """Inside a step: the sum of one number per parameter, each taken on this device's part."""
         leaves = jax.tree.leaves_with_path(values)
         whole = sum(value for path, value in leaves if not self._is_split(path))

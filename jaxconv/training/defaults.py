@@ -15,6 +15,10 @@ from jaxconv.models import ConvNet, table
 from jaxconv.models.layers import BatchNorm
 from jaxconv.training.config import TrainConfig
 
+# Classes that are only numbered may be digits or signs, and not mirroring is the safe mistake.
+_SYMBOL = re.compile(
+    r"(digit|letter|char|sample)?[\W_]*(.|\d+|zero|one|two|three|four|five|six|seven|eight|nine)"
+)
 UPDATE_RULE = {"momentum": 0.9, "gamma": 0.1, "power": 1.0}
 
 
@@ -55,8 +59,8 @@ def for_augmentation(
     if not config.augment:
         config = config.with_defaults(flip=False, shift=0.0)
     is_small_and_grey = (shapes[:, 2] == 1).all() and shapes[:, :2].max() <= 48
-    is_writing = all(len(name) == 1 for name in classes) or is_small_and_grey
-    is_handed = any(re.search(r"(?<![a-z])(left|right)", name.lower()) for name in classes)
+    is_writing = all(_SYMBOL.fullmatch(name.lower()) for name in classes) or is_small_and_grey
+    is_handed = any(re.search(r"left|(?<![bp])right", name.lower()) for name in classes)
     is_overhead = shapes[:, 2].max() > 3
     return config.with_defaults(
         mirror=not (is_writing or is_handed),

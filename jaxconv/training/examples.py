@@ -26,7 +26,7 @@ class Examples:
     classes: list[str]
     splits: dict[str, Split]
     records: np.ndarray
-    held_out: dict[str, Any] | None
+    held_out: bool
     identity: dict[str, Any]
 
     @property
@@ -79,15 +79,14 @@ def select(dataset: Dataset, canvas: Canvas, config: TrainConfig, known_classes:
         identity[name] = (
             f"{len(splits[name]):,} images ({hashlib.sha256(content).hexdigest()[:16]})"
         )
-    train, trained, held_out = splits["train"], records["train"], None
+    train, trained, held_out = splits["train"], records["train"], False
     if "val" not in splits and ("test" not in splits or config.chooses_on_validation):
         mask = _validation_mask(train.labels, trained["digest"], config)
         splits |= {
             "train": train.take(np.flatnonzero(~mask)),
             "val": train.take(np.flatnonzero(mask)),
         }
-        listing, trained = dataset.splits["train"].listing(), trained[~mask]
-        held_out = {"listing": listing, "indices": kept["train"][mask].tolist()}
+        trained, held_out = trained[~mask], True
     return Examples(list(dataset.classes), splits, trained, held_out, identity)
 
 
@@ -116,6 +115,4 @@ def _say_what_was_found(records: dict[str, np.ndarray]) -> None:
         {k: np.isin(v["digest"], digests).sum() for k, v in records.items() if k != "train"}
     )
     for name, count in (+copies).items():
-        note(
-            f"{count:,} images of {name} are in train too, which flatters the score: see jaxconv check"
-        )
+        note(f"{count:,} images of {name} are in train too: jaxconv check lists them")

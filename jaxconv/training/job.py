@@ -83,9 +83,7 @@ def prepare(
     _check_batch(config, layout.shards)
     budget = MEMORY_BYTES if config.cache_bytes is None else config.cache_bytes
     if trunk and trunk.bytes_for(2 * len(images)) > budget:
-        note(
-            f"To compute the frozen layers once, give --cache-size {trunk.bytes_for(2 * len(images))}"
-        )
+        note(f"Frozen layers would run once with --cache-size {trunk.bytes_for(2 * len(images))}")
         trunk = None
     config = defaults.for_augmentation(
         config, classes, shapes, bool(trunk) and layout.platform == "cpu"

@@ -102,7 +102,8 @@ class Loop:
                 "val_top5": result.top(5),
             }
             note(
-                f"Step {history.step:,}: validation top-1 {result.top(1):.1%}, loss {result.loss:.3f}"
+                f"Step {history.step:,}: validation top-1 {result.top(1):.1%}, "
+                f"loss {result.loss:.3f}"
             )
             drops = history.drops
             history.record_validation(result.top(1), result.loss, config)

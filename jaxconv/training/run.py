@@ -80,6 +80,8 @@ def _train(job: Job, folder: RunFolder, asked: TrainConfig) -> tuple[Variables, 
         f"{job.layout.name} layout on {job.layout.mesh.size} x "
         f"{job.layout.mesh.devices.flat[0].device_kind}"
     )
+    changes = [name for name, value in vars(job.augmentation).items() if np.any(value)]
+    note(f"Augmentation: {', '.join(changes) or 'none'}")
     loop = Loop(learner, folder)
     state = loop.resume() or learner.initial_state(job.pretrained)
     feed, validate = supplies(job, learner, variables_of(state))
@@ -89,7 +91,11 @@ def _train(job: Job, folder: RunFolder, asked: TrainConfig) -> tuple[Variables, 
 def _finish(job: Job, folder: RunFolder, variables: Variables, history: History) -> None:
     examples, config = job.examples, job.config
     classifier = Classifier(
-        job.model, variables, job.preprocessing, examples.classes, examples.held_out
+        job.model,
+        variables,
+        job.preprocessing,
+        examples.classes,
+        np.unique(examples.records["digest"]),
     )
     if is_chief():
         classifier.save(folder.model)

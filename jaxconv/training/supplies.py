@@ -44,7 +44,7 @@ def supplies(
 
     images = _loaders(job, read_once=["train", "val"] if job.trunk else ["train"] * resident)
     loaders: dict[str, Loader | Ready] = dict(images)
-    outputs = inference.outputs_of(layout, job.preprocessing, config.precision)
+    outputs: Callable = inference.outputs_of(layout, job.preprocessing, config.precision)
     if job.trunk:
         for name, loader in images.items():
             mirror = config.mirror and name == "train"
@@ -63,7 +63,7 @@ def supplies(
 
 
 def _loaders(job: Job, read_once: list[str]) -> dict[str, Loader]:
-    """Images that are read only once are worth caching on disk, for the next run, but not in memory."""
+    """Images that are read once are worth caching on disk, for the next run, but not in memory."""
     forms = {"train": job.training_preprocessing, "val": job.preprocessing}
     parts = {
         name: (x.images, forms[name]) for name, x in job.examples.splits.items() if name in forms

@@ -35,7 +35,8 @@ def check_same_weights(asked: ConvNet, source: Classifier, name: object) -> None
     if differing := [layer for layer in needs | has if has.get(layer) != needs.get(layer)]:
         raise UserError(
             f"{name} does not fit this model: for {differing[0]} it has "
-            f"{has.get(differing[0], 'nothing')} and the model {needs.get(differing[0], 'nothing')}. "
+            f"{has.get(differing[0], 'nothing')} and the model "
+            f"{needs.get(differing[0], 'nothing')}. "
             "Leave out --model to use the weights' own network"
         )
     if asked.with_classes(1).layers != source.model.with_classes(1).layers:

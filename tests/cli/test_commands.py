@@ -111,3 +111,25 @@ def test_mistakes_get_one_message_and_leave_nothing(trained, command, tmp_path, 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_help_is_short(command, name):
     assert 5 < len(command(name, "--help").splitlines()) < 75
+
+
+def test_training_images_stay_out_of_the_score_when_the_folder_changes(trained, tmp_path):
+    data = write_folders(
+        shutil.copytree(trained[1], tmp_path / "moved"), *blobs(1, seed=9), NAMES, ".bmp"
+    )
+    assert len(jaxconv.evaluate(trained[0], data).labels) == 24 + 1
+    assert len(jaxconv.evaluate(trained[0], (blobs(60, seed=9)[0], blobs(60)[1])).labels) == 60
+
+
+def test_single_pictures_in_every_form(trained):
+    classifier, palette = jaxconv.load(trained[0]), Image.fromarray(blobs(3)[0][2]).convert("P")
+    pixels = np.asarray(palette.convert("RGB"))
+    for picture in (palette, [palette], pixels):
+        assert_close(classifier.predict(picture), classifier.predict(pixels[None]))
+    assert classifier.predict(pixels[..., 0]).shape == (1, 3)
+
+
+def test_predict_replaces_only_its_own_tables(trained, command, tmp_path):
+    (tmp_path / "labels.csv").write_text("file,label\n")
+    assert "already" in command("predict", *trained, "--out", tmp_path / "labels.csv", status=2)
+    assert (tmp_path / "labels.csv").read_text() == "file,label\n"

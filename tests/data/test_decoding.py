@@ -110,7 +110,13 @@ def test_nodata_is_filled_before_resizing():
 
 
 @pytest.mark.parametrize(
-    ("pixels", "depth"), [(COLOUR / 255, "uint8"), (COLOUR, "uint16"), (DEEP[..., :3], "float32")]
+    ("pixels", "depth"),
+    [
+        (COLOUR / 250, "uint8"),
+        (DEEP[..., :3] // 16, "uint8"),
+        (COLOUR, "uint16"),
+        (DEEP[..., :3], "float32"),
+    ],
 )
 def test_values_on_an_unknown_scale_are_refused(pixels, depth):
     with pytest.raises(UserError, match=f"a.png: .* where {depth} is expected"):
@@ -129,3 +135,9 @@ def test_odd_images_look_as_they_do_in_pillow(real_data):
             white = Image.new("RGBA", image.size, "white")
             expected = np.asarray(Image.alpha_composite(white, image.convert("RGBA")))[..., :3]
         assert np.abs(ours / (257 if ours.dtype == np.uint16 else 1) - expected).max() <= 2.5, file
+
+
+@pytest.mark.parametrize("text", ["red=3,nir", "a=1,a=2", "red=x", "entropy", "1,,2"])
+def test_unclear_bands_are_refused(text):
+    with pytest.raises(UserError, match="--bands"):
+        Bands.parse(text)

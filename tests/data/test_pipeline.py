@@ -30,7 +30,7 @@ def test_every_epoch_holds_each_example_once(size, examples):
     assert (epochs[0] != epochs[1]).any()
 
 
-@pytest.mark.parametrize("shape", [(375, 500), (333, 200), (40, 41)])
+@pytest.mark.parametrize("shape", [(375, 500), (333, 200), (40, 41), (70, 900)])
 def test_short_side_then_centre_is_what_pillow_gives_in_two_steps(shape):
     pixels = np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8)
     height, width = (64 * side // min(shape) for side in shape)

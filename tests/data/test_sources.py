@@ -52,6 +52,19 @@ def test_class_folders_pass_over_clutter_and_count_the_rest(root, capsys):
     assert_holds(root.parent)
 
 
+def test_stray_tables_do_not_replace_class_folders(tmp_path):
+    write_folders(tmp_path / "train", IMAGES, LABELS, NAMES)
+    for stray in ("predictions.csv", "test.csv", "val.txt"):
+        (tmp_path / stray).write_text("file,class\na.png,x\n")
+        assert_holds(tmp_path)
+
+
+def test_split_folders_as_kaggle_ships_them(tmp_path):
+    for name in ("seg_train/seg_train", "seg_test/seg_test"):
+        write_folders(tmp_path / name, IMAGES, LABELS, NAMES)
+    assert_holds(tmp_path, ("train", "test"))
+
+
 def test_one_class_map_from_train(tmp_path):
     write_folders(tmp_path / "Train", IMAGES, LABELS)
     write_folders(tmp_path / "VALID", IMAGES[2::3], LABELS[2::3])
@@ -87,6 +100,8 @@ def test_csv_as_people_save_it(root, text):
         ("a.csv", b"file,label,split\na.png,x,dev\n", "line 2: 'dev' is not train"),
         ("a.csv", b"file,label,class\na.png,x,y\n", "line 1: two columns could be the label"),
         ("a.csv", b"file,label\n\xe9.png,x\n", "line 2: not UTF-8"),
+        ("a.csv", b'file,label\na.png,"x\nb.png,y\n', "line 2: a name runs over several lines"),
+        ("a.csv", b"a.avif,x\nb.png,y\n", "line 1: is this a title or an image"),
         ("a.txt", b"a.png 0\n\nb.png\n", "line 3: expected a path and a class number"),
     ],
 )

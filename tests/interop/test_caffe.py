@@ -21,11 +21,13 @@ layer { name: "in" type: "Data" top: "x" top: "y" data_param { batch_size: 4 }
 layer { name: "conv" type: "Convolution" bottom: "x" top: "c" param { lr_mult: 0 }
   convolution_param { num_output: 4 kernel_size: 3 stride: 2 pad: 1 } }
 layer { name: "relu" type: "ReLU" bottom: "c" top: "c" }
-layer { name: "side" type: "InnerProduct" bottom: "c" top: "s" inner_product_param { num_output: 3 } }
+layer { name: "side" type: "InnerProduct" bottom: "c" top: "s"
+  inner_product_param { num_output: 3 } }
 layer { name: "loss1" type: "SoftmaxWithLoss" bottom: "s" bottom: "y" loss_weight: 0.3 }
 layer { name: "norm" type: "LRN" bottom: "c" top: "n" lrn_param { alpha: 0.0001 } }
 layer { name: "both" type: "Concat" bottom: "c" bottom: "n" top: "b" }
-layer { name: "pool" type: "Pooling" bottom: "b" top: "p" pooling_param { kernel_size: 2 stride: 2 } }
+layer { name: "pool" type: "Pooling" bottom: "b" top: "p"
+  pooling_param { kernel_size: 2 stride: 2 } }
 layer { name: "fc" type: "InnerProduct" bottom: "p" top: "f" inner_product_param { num_output: 3 } }
 layer { name: "loss" type: "SoftmaxWithLoss" bottom: "f" bottom: "y" }
 """

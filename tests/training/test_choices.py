@@ -25,6 +25,8 @@ def job_for(data, model=None, **settings):
         (LeNet(), 28, "012", 28, 28, False),
         (SmallCNN(), 96, ("ant", "bee", "cat"), 64, 64, True),
         (SmallCNN(), 20, ("go left", "go right", "stop"), 20, 20, False),
+        (SmallCNN(), 32, ("digit_0", "digit_1", "digit_2"), 32, 32, False),
+        (SmallCNN(), 32, ("zero", "one", "two"), 32, 32, False),
         (AlexNet(), 300, ("ant", "bee", "cat"), 224, 256, True),
     ],
 )
@@ -42,7 +44,7 @@ def test_test_split_is_never_used_for_choices_or_statistics():
     for settings in ({"early_stopping": 2}, {"schedule": "plateau"}):
         job = job_for(data, **settings)
         assert [len(job.examples.splits[x]) for x in ("train", "val", "test")] == [54, 6, 3]
-        kept = np.delete(data["train"][0], job.examples.held_out["indices"], 0)
+        kept = job.examples.splits["train"].images.stack(np.arange(54))
         np.testing.assert_allclose(job.preprocessing.std, kept.std((0, 1, 2)), rtol=1e-6)
 
 

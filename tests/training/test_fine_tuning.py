@@ -57,7 +57,7 @@ def test_frozen_layers_stay_and_computing_them_once_changes_nothing(tmp_path, mo
 def test_frozen_layers_have_no_momentum_and_the_new_head_a_higher_rate():
     job = job_for(DATA, freeze=("conv*", "bn*"), optimizer="sgd")
     assert set(learner_for(job).abstract_state()["optimizer"][2].trace) == {"fc3", "fc4"}
-    assert (job.trunk.length, job.rate_rules[0]) == (9, "fc4=10.0")
+    assert (job.trunk.length, job.rate_rules[0]) == (7, "fc4=10.0")
     assert job_for(DATA, freeze="conv*", rotation=5.0).trunk is None
     with pytest.raises(UserError, match="nothing to train"):
         job_for(DATA, freeze="*")

@@ -57,7 +57,7 @@ def test_one_step_is_the_gradient_of_the_stated_loss(tmp_path):
     value, gradient = jax.value_and_grad(loss)(before)
     norm = optax.tree.norm(gradient)
     assert norm > 0.5
-    assert read_metrics(tmp_path)[0]["loss"] == pytest.approx(value, rel=1e-5)
+    assert read_metrics(tmp_path)[0]["loss"] == pytest.approx(float(value), rel=1e-5)
     assert_close(
         after.variables, jax.tree.map(lambda w, g: w - 0.1 * 0.5 * g / norm, before, gradient)
     )
@@ -79,9 +79,9 @@ def test_early_stopping_keeps_the_best_and_chance_is_said(tmp_path, capsys):
 
 def test_folds_cover_each_image_once(tmp_path):
     summary = jaxconv.cross_validate(LINEAR, blobs(), replace(CONFIG, folds=2), tmp_path)
-    held = [jaxconv.load(tmp_path / f"fold{k}").held_out["indices"] for k in (1, 2)]
-    assert sorted(held[0] + held[1]) == list(range(48))
-    assert (summary["count"], summary["top1"]) == (48, np.mean(summary["top1_by_fold"]))
+    first, second = (set(jaxconv.load(tmp_path / f"fold{k}").trained_on) for k in (1, 2))
+    assert (len(first), len(second), len(first | second), summary["count"]) == (24, 24, 48, 48)
+    assert summary["top1"] == pytest.approx(np.mean(summary["top1_by_fold"]))
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ from jaxconv.parallel.processes import HEARTBEAT_SECONDS, joining_arguments
 from tests.helpers import assert_close, assert_identical, blobs, python, read_metrics
 
 STEPS = 240
-NET = "--blocks 1 --filters 4 --dense 8 --dropout 0.2 --batch-size 8 --optimizer sgd --schedule plateau"
+NET = "--blocks 1 --filters 4 --dense 8 --dropout 0.2 --batch-size 8 --optimizer sgd"
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +23,8 @@ def start(tmp_path_factory):
     np.savez(data, x_train=images, y_train=labels, x_val=images[:13], y_val=labels[1:14])
 
     def start(out, flags="", prefix=("-m", "jaxconv")):
-        flags = f"{NET} --patience 1 --steps {STEPS} --checkpoint-every 10 {flags}"
+        flags = f"{NET} --steps {STEPS} --checkpoint-every 10 {flags} --schedule plateau"
+        flags += " --patience 1"
         started.append(python(*prefix, "train", data, "--out", out, *flags.split()))
         return started[-1]
 

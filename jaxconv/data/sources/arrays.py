@@ -33,7 +33,11 @@ def from_memory(
 ) -> Dataset:
     parts: dict[str, tuple[Images, Sequence | np.ndarray]] = {}
     for name, pair in pairs.items():
-        if (part := SPLIT_NAMES.get(name.lower())) is None or len(pair) != 2:
+        if (
+            (part := SPLIT_NAMES.get(name.lower())) is None
+            or not isinstance(pair, Sequence)
+            or len(pair) != 2
+        ):
             raise UserError(
                 f"{source}: give (images, labels), or such pairs as train, val and test"
             )
@@ -91,7 +95,7 @@ def read_npz(path: Path) -> Dataset | None:
     with reading(path, "NumPy arrays"), np.load(path) as archive:
         for key in archive.files:
             words = key.lower().split("_")
-            if key in ("classes", "class_names"):
+            if key in ("classes", "class_names", "label_names"):
                 classes = archive[key].astype(str).tolist()
             elif roles := [_NPZ_ROLES[word] for word in words if word in _NPZ_ROLES]:
                 part = next((SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES), "train")

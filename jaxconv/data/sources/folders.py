@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from jaxconv.console import note
-from jaxconv.data.dataset import SPLIT_NAMES, Dataset
+from jaxconv.data.dataset import SPLIT_NAMES, Dataset, split_named_in
 from jaxconv.data.decoding import format_of
 from jaxconv.data.images import Files, Images
 from jaxconv.data.sources.text import read_rows
@@ -15,7 +15,7 @@ from jaxconv.errors import UserError, reading, some
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif"),
-    *(".tif", ".tiff", ".heic", ".heif", ".mpo"),
+    *(".tif", ".tiff", ".heic", ".heif", ".mpo", ".jfif"),
 )
 _CLUTTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
 _EXTRA_BAND = re.compile(r"(.+)_\d+")
@@ -56,21 +56,42 @@ def say_left_out(paths: Sequence[str], reason: str = "not images in a class fold
         note(f"Left out {len(paths):,} ({reason}): {some(paths, 3)}")
 
 
+def holds_classes(folder: Path) -> bool:
+    folders = subfolders(folder)
+    return len(folders) > 1 or any(map(subfolders, folders))
+
+
+def _split_folders(folders: list[Path]) -> dict[str, Path]:
+    """By name: `Train`; or, where there are several, `seg_train` and `test_set`."""
+    named = [(SPLIT_NAMES.get(x.name.lower()), x) for x in folders]
+    if not any(part for part, _ in named):
+        named = [(split_named_in(x.name), x) for x in folders]
+        named = named if len({part for part, _ in named if part}) > 1 else []
+    splits: dict[str, Path] = {}
+    for part, folder in named:
+        if part and (inside := subfolders(folder)):
+            if part in splits:
+                raise UserError(f"{splits[part]} and {folder} are both the {part} split: keep one")
+            is_doubled = [x.name for x in inside] == [folder.name] and subfolders(inside[0])
+            splits[part] = inside[0] if is_doubled else folder
+    return splits
+
+
 def read_class_folders(root: Path) -> Dataset | None:
     if not root.is_dir() or not (folders := subfolders(root)):
         return None
-    splits: dict[str, Path] = {}
-    for folder in folders:
-        if (part := SPLIT_NAMES.get(folder.name.lower())) and subfolders(folder):
-            if part in splits:
-                raise UserError(f"{splits[part]} and {folder} are both the {part} split: keep one")
-            splits[part] = folder
+    splits = _split_folders(folders)
     if not splits and len(folders) == 1 and subfolders(folders[0]):  # an archive's own top folder
+        say_left_out([entry.path for entry in visible(root) if not entry.is_dir()])
         return read_class_folders(folders[0])
     if not splits and any(SPLIT_NAMES.get(folder.name.lower()) == "train" for folder in folders):
         raise UserError(f"{root}: the train folder needs a subfolder of images for each class")
 
-    left_out = [x.path for x in visible(root) if splits and Path(x) not in splits.values()]
+    left_out = [
+        x.path
+        for x in visible(root)
+        if splits and not any(y.is_relative_to(x) for y in splits.values())
+    ]
     parts = {
         part: _labelled(root, folder, left_out, need_every_class=part == "train")
         for part, folder in (splits or {"train": root}).items()

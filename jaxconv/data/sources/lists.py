@@ -5,9 +5,10 @@ import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
+from jaxconv.console import note
 from jaxconv.data.dataset import SPLIT_NAMES, Dataset
 from jaxconv.data.images import Files, Images
-from jaxconv.data.sources.folders import visible
+from jaxconv.data.sources.folders import holds_classes, visible
 from jaxconv.data.sources.text import read_lines
 from jaxconv.errors import UserError
 
@@ -29,7 +30,8 @@ def split_files(path: Path, suffixes: tuple[str, ...]) -> dict[str, Path]:
             if name in found:
                 raise UserError(f"{found[name]} and {file} are both the {name} split: keep one")
             found[name] = file
-    return found
+    # Beside class folders, only a train list is meant as the data set.
+    return found if "train" in found or not holds_classes(path) else {}
 
 
 def listed_files(listing: Path, lines: list[int], paths: list[str]) -> Files:
@@ -58,7 +60,8 @@ def _as_on_disk(root: Path, path: str) -> str:
 
 def read_class_names(path: Path) -> list[str]:
     """One name a line. Lines may also give their number from 0, before or after the name."""
-    lines = [line for _, line in read_lines(path)]
+    if not (lines := [line for _, line in read_lines(path)]):
+        raise UserError(f"{path} is empty: it needs a class name on each line")
     for pattern in (
         r"(?P<number>\d+)[\s,;:]+(?P<name>.+)",
         r"(?P<name>.+?)[\s,;:]+(?P<number>\d+)",
@@ -67,6 +70,8 @@ def read_class_names(path: Path) -> list[str]:
         names = {int(match["number"]): match["name"] for match in matches}
         if sorted(names) == list(range(len(lines))):
             return [names[number] for number in range(len(lines))]
+        if lines[2:] and sorted(names) == list(range(len(lines) - 1)):
+            raise UserError(f"{path}: one line has no class number. Remove it if it is a header")
     return lines
 
 
@@ -77,11 +82,19 @@ def read_caffe(path: Path) -> Dataset | None:
     classes = read_class_names(names) if names.exists() else None
     parts: Parts = {}
     for part, listing in listings.items():
+        if (
+            part == "test"
+            and parts
+            and not any(_CAFFE_LINE.fullmatch(x) for _, x in read_lines(listing))
+        ):
+            note(f"Left out {listing}: it has no labels")
+            continue
         lines, paths, labels = [], [], []
         for number, line in read_lines(listing):
             if not (match := _CAFFE_LINE.fullmatch(line)):
                 raise UserError(
-                    f"{listing}, line {number}: expected a path and a class number, not {line[:80]!r}"
+                    f"{listing}, line {number}: expected a path and a class number, "
+                    f"not {line[:80]!r}"
                 )
             if classes is not None and int(match[2]) >= len(classes):
                 raise UserError(

@@ -1,6 +1,5 @@
 """Caffe's LMDB databases of `Datum` records."""
 
-import re
 import weakref
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxconv.console import progress
-from jaxconv.data.dataset import SPLIT_NAMES, Dataset
+from jaxconv.data.dataset import Dataset, split_named_in
 from jaxconv.data.images import Records, file_stamp
 from jaxconv.data.sources.folders import subfolders
 from jaxconv.data.sources.lists import read_class_names
@@ -24,12 +23,9 @@ def read_lmdb(path: Path) -> Dataset | None:
         return None
     databases = {"train": path} if (path / "data.mdb").exists() else {}
     for folder in [] if databases else [x for x in subfolders(path) if (x / "data.mdb").exists()]:
-        parts = [
-            SPLIT_NAMES[x] for x in re.split(r"[\W_]", folder.name.lower()) if x in SPLIT_NAMES
-        ]
-        if len(parts) != 1 or parts[0] in databases:
+        if not (part := split_named_in(folder.name)) or part in databases:
             raise UserError(f"which split is {folder}? Give one database, and another with --val")
-        databases[parts[0]] = folder
+        databases[part] = folder
     if not databases:
         return None
     classes = read_class_names(path / "cat.txt") if (path / "cat.txt").exists() else None

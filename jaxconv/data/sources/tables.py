@@ -8,7 +8,7 @@ from pathlib import Path
 
 from jaxconv.console import note
 from jaxconv.data.dataset import SPLIT_NAMES, Dataset
-from jaxconv.data.sources.folders import IMAGE_SUFFIXES, subfolders, visible
+from jaxconv.data.sources.folders import IMAGE_SUFFIXES, holds_classes, visible
 from jaxconv.data.sources.lists import Parts, listed_files, split_files
 from jaxconv.data.sources.text import read_rows
 from jaxconv.errors import UserError
@@ -24,7 +24,7 @@ Row = tuple[int, list[str]]
 
 def read_csv(path: Path) -> Dataset | None:
     tables = split_files(path, _SUFFIXES)
-    if not tables and path.is_dir() and len(subfolders(path)) < 2:
+    if not tables and path.is_dir() and not holds_classes(path):
         found = [Path(x) for x in visible(path) if x.name.lower().endswith(_SUFFIXES)]
         tables = {"train": found[0]} if len(found) == 1 else {}
     if not tables:
@@ -54,6 +54,10 @@ def _read(table: Path, default: str) -> dict[str, tuple[list, list, list]]:
         cells = {role: row[place] if place < len(row) else "" for role, place in columns.items()}
         if empty := [role for role in ("file", "label") if not cells[role]]:
             raise UserError(f"{table}, line {line}: the {empty[0]} is missing")
+        if "\n" in cells["file"] + cells["label"]:
+            raise UserError(
+                f"{table}, line {line}: a name runs over several lines. Is a quote not closed?"
+            )
         if any(row[columns["end"] :]):
             raise UserError(
                 f"{table}, line {line}: too many cells. Quote names that hold a separator"
@@ -74,6 +78,11 @@ def _columns(table: Path) -> tuple[dict[str, int], Iterator[Row]]:
     for place, (line, row) in enumerate(top):
         files = [i for i, cell in enumerate(row) if cell.lower().endswith(IMAGE_SUFFIXES)]
         if files:
+            if place and len(top[place - 1][1]) == len(row) and "." in top[place - 1][1][files[0]]:
+                raise UserError(
+                    f"{table}, line {top[place - 1][0]}: is this a title or an image? "
+                    "Add a header row `file,label`"
+                )
             filled = [i for i, cell in enumerate(row) if cell]
             if len(filled) != 2:
                 raise UserError(

@@ -35,10 +35,12 @@ def read_rows(path: Path) -> Iterator[tuple[int, list[str]]]:
         return sum(len(row) > 1 for row in islice(rows, 200))
 
     delimiter = max("\t;,", key=divided_rows)
+    last = 0
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=delimiter != "\t")
     try:
         for row in reader:
             if any(cells := [cell.strip() for cell in row]):
-                yield reader.line_num, cells
+                yield last + 1, cells
+            last = reader.line_num
     except csv.Error as error:
-        raise UserError(f"{path}, line {reader.line_num}: {error}") from None
+        raise UserError(f"{path}, line {last + 1}: {error}") from None
