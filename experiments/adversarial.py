@@ -13,6 +13,7 @@ from jaxconv.cli.running import run_command
 from jaxconv.data.batches import in_order
 from jaxconv.data.loader import Loader
 from jaxconv.data.probe import spread
+from jaxconv.errors import check_positive
 from jaxconv.evaluation import plots
 from jaxconv.evaluation.scoring import split_to_score
 
@@ -35,11 +36,12 @@ def main(
         epsilons: The sizes of change, in pixel levels.
         images: How many held-out images to attack.
     """
+    check_positive(images=images, epsilons=len(epsilons))
     dataset = jaxconv.data.open_dataset(data) if data else jaxconv.data.digits()
     if model is None:
         jaxconv.fit("lenet", dataset, config.with_defaults(steps=1000), out / "lenet")
     attacker = Attacker(classifier := jaxconv.load(model or out / "lenet"))
-    _, split = split_to_score([classifier], dataset)
+    _, split = split_to_score([classifier], dataset, skip_unreadable=config.skip_unreadable)
     split = split.take(spread(len(split), images))
     canvases = Loader(split.images, classifier.preprocessing)(np.arange(len(split)))
     batch = max(1, 10**6 // canvases[0].size)

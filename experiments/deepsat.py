@@ -1,6 +1,7 @@
 """'Deep gradient boosted learning' (2018): forests, trees and a CNN on SAT-6's land cover."""
 
 import time
+import zlib
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -9,13 +10,13 @@ from typing import Any
 import numpy as np
 
 import jaxconv
-from experiments.study import conclude, required, summary_of
+from experiments.study import conclude, required, summary_of, usable
 from jaxconv import TrainConfig, UserError
 from jaxconv.analysis import trees
 from jaxconv.cli.running import run_command
 from jaxconv.data.batches import in_order
 from jaxconv.data.loader import Loader
-from jaxconv.errors import needs_extra
+from jaxconv.errors import check_positive, needs_extra
 from jaxconv.evaluation import plots
 from jaxconv.evaluation.metrics import Evaluation
 from jaxconv.files import replacing
@@ -39,14 +40,20 @@ def main(
     Args:
         data: sat-6-full.mat, Kaggle's CSV files, or other patches with train and test splits.
     """
+    check_positive(
+        forest_size=forest_size, pixel_rounds=pixel_rounds, feature_rounds=feature_rounds
+    )
     dataset = jaxconv.data.open_dataset(
         required(data, "SAT-6, by Basu et al.: 'DeepSat' on Kaggle")
     )
     if dataset.scored == "train":
         raise UserError(f"{data} needs a test or validation split, so that all share one")
     forests, _ = (needs_extra(name, "This study") for name in ("sklearn.ensemble", "xgboost"))
-    train, test, classes = dataset.splits["train"], dataset.splits[dataset.scored], dataset.classes
     cnn = jaxconv.fit(CNN, dataset, config.with_defaults(**RECIPE), out / "cnn")
+    dataset = usable(dataset, cnn, config)
+    train, test, classes = dataset.splits["train"], dataset.splits[dataset.scored], dataset.classes
+    # Kept scores belong to the data and settings that the CNN's run records.
+    tag = f"{zlib.crc32((out / 'cnn/config.json').read_bytes()):08x}"
 
     @cache
     def pixels(part: str) -> np.ndarray:
@@ -75,15 +82,13 @@ def main(
         return trees.log_probabilities(boosted.classifier.booster, boosted.features["test"][0])
 
     found = {
-        "random forest": kept(out / f"forest-{forest_size}.npz", forest),
-        "XGBoost on pixels": kept(out / f"pixels-{pixel_rounds}.npz", on_pixels),
+        "random forest": kept(out / f"forest-{forest_size}-{tag}.npz", forest),
+        "XGBoost on pixels": kept(out / f"pixels-{pixel_rounds}-{tag}.npz", on_pixels),
         "CNN": (
             np.concatenate(list(cnn.log_probabilities(test.images))),
             summary_of(out / "cnn")["seconds"],
         ),
-        "XGBoost on CNN features": kept(
-            out / f"features-{feature_rounds}-{summary_of(out / 'cnn')['steps']}.npz", on_features
-        ),
+        "XGBoost on CNN features": kept(out / f"features-{feature_rounds}-{tag}.npz", on_features),
     }
     rows, (figure, axes) = [], plots.panels(4, (15, 4.2))
     for panel, (name, (scores, seconds)) in zip(axes, found.items(), strict=True):

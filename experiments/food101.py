@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 import jaxconv
-from experiments.study import conclude, required, summary_of
+from experiments.study import conclude, required, summary_of, usable
 from jaxconv import Classifier, TrainConfig
 from jaxconv.cli.running import run_command
 from jaxconv.data import Split
@@ -75,11 +75,12 @@ def main(
     for name in runs:
         model, recipe = plans[name]
         classifier = jaxconv.fit(model, dataset, config.with_defaults(**recipe), out / name)
-        result = results[name] = jaxconv.evaluate(classifier, dataset)
+        seen = usable(dataset, classifier, config)
+        result = results[name] = jaxconv.evaluate(classifier, seen)
         tops = {f"top-{k}": result.top(k) for k in range(1, 6)}
         rows.append({"run": name, **tops, "seconds": summary_of(out / name)["seconds"]})
-        mean_bands(classifier, dataset.splits["train"]).savefig(out / f"{name}-mean.png")
-        examples(classifier, dataset.splits[dataset.scored]).savefig(out / f"{name}-photos.png")
+        mean_bands(classifier, seen.splits["train"]).savefig(out / f"{name}-mean.png")
+        examples(classifier, seen.splits[seen.scored]).savefig(out / f"{name}-photos.png")
     for plain in ("caffenet", "vgg"):
         if {plain, f"{plain}-entropy"} <= set(results):
             gain, (low, high) = paired_difference(results[f"{plain}-entropy"], results[plain])

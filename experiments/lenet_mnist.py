@@ -12,6 +12,7 @@ from jaxconv import TrainConfig, UserError
 from jaxconv.cli.running import run_command
 from jaxconv.data import Dataset, Split
 from jaxconv.data.images import Arrays
+from jaxconv.errors import check_positive
 from jaxconv.models import LeNet, SmallCNN
 
 CAFFE: dict[str, Any] = {
@@ -47,6 +48,7 @@ def main(
             digit, which leaks the label and only tests the bands; or a batch-norm smallcnn.
         seeds: How many runs of each.
     """
+    check_positive(seeds=seeds, variants=len(variants))
     if data is None:
         print("No --data was given, so this is a short run on 5,000 of MNIST's digits.")
         config = config.with_defaults(steps=1000)

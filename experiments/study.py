@@ -5,7 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from jaxconv import Classifier, TrainConfig
 from jaxconv.cli.tables import print_table, write_csv
+from jaxconv.data import Dataset
+from jaxconv.data.survey import without_unreadable
 from jaxconv.errors import UserError
 from jaxconv.evaluation import plots
 
@@ -17,6 +20,15 @@ def required(data: str | None, where: str) -> str:
     if data is None:
         raise UserError(f"this study needs --data: {where}")
     return data
+
+
+def usable(dataset: Dataset, classifier: Classifier, config: TrainConfig) -> Dataset:
+    """The images that training kept."""
+    return (
+        without_unreadable(dataset, classifier.preprocessing.canvas)
+        if config.skip_unreadable
+        else dataset
+    )
 
 
 def summary_of(run: Path) -> Row:

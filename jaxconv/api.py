@@ -116,6 +116,10 @@ def load(source: Source, model: nn.Module | None = None) -> Classifier:
     path = Path(source).expanduser()
     for folder in (path.parent,) if path.name in (DESCRIPTION, WEIGHTS) else (path, path / "model"):
         if (folder / DESCRIPTION).exists():
+            if (folder.parent / "checkpoints").exists() and not (
+                folder.parent / "summary.json"
+            ).exists():
+                note(f"{folder.parent} is being extended: this is the model from before that")
             kind = boosting.BoostedClassifier if (folder / boosting.TREES).exists() else Classifier
             return kind.open(folder, model)
     if path.is_file() and path.suffix.lower() in (".safetensors", ".pth", ".pt", ".bin"):

@@ -1,5 +1,6 @@
 """Notes and progress, on standard error: a bar in a terminal or notebook, plain lines in a pipe."""
 
+import os
 import re
 import sys
 import time
@@ -22,7 +23,10 @@ def printable(text: object) -> str:
 
 def note(message: str) -> None:
     if not quiet:
-        print(printable(message), file=sys.stderr, flush=True)
+        try:
+            print(printable(message), file=sys.stderr, flush=True)
+        except BrokenPipeError:  # nobody reads the notes any more, which must not end the work
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
 
 @contextmanager

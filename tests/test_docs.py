@@ -15,8 +15,14 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 @pytest.mark.slow
 def test_examples_run(tmp_path, monkeypatch, command):
     monkeypatch.chdir(write_folders(tmp_path / "photos", *blobs(40, 16, 2), ("cat", "dog")).parent)
-    pages = sorted(PAGES, key=lambda page: page.name != "data.md")  # it trains the model for the rest
-    blocks = [x for page in pages for x in re.findall(r"(?s)```(sh|python)\n(.*?)```", page.read_text("utf-8"))]
+    pages = sorted(
+        PAGES, key=lambda page: page.name != "data.md"
+    )  # it trains the model for the rest
+    blocks = [
+        x
+        for page in pages
+        for x in re.findall(r"(?s)```(sh|python)\n(.*?)```", page.read_text("utf-8"))
+    ]
     for language, code in blocks:
         if language == "python":
             exec(code, {})
@@ -24,7 +30,13 @@ def test_examples_run(tmp_path, monkeypatch, command):
             program, *args = shlex.split(line, comments=True)
             assert program == "jaxconv"
             command(*args)
-    made = ["predictions.csv", "model.onnx", "features.npz", "noise/1-noise.png", "runs/api/report.html"]
+    made = [
+        "predictions.csv",
+        "model.onnx",
+        "features.npz",
+        "noise/1-noise.png",
+        "runs/api/report.html",
+    ]
     assert all(Path(name).exists() for name in made)
 
 

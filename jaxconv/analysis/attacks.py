@@ -58,7 +58,7 @@ class Attacker:
     ) -> np.ndarray:
         """Uniform noise, changed until the model sees `targets` in it."""
         shape = len(targets), *self.classifier.preprocessing.canvas.shape
-        noise = np.random.default_rng(seed).integers(0, 256, shape, np.uint8)
+        noise = np.random.default_rng(abs(seed)).integers(0, 256, shape, np.uint8)
         return self.perturb(noise, targets, epsilon, steps, targeted=True)
 
     def as_pictures(self, canvases: np.ndarray) -> np.ndarray:

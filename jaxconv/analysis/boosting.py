@@ -14,7 +14,7 @@ from jaxconv.console import note
 from jaxconv.data import Dataset, Split, holdout
 from jaxconv.data.images import Images
 from jaxconv.data.survey import digests
-from jaxconv.errors import UserError, needs_extra, reading
+from jaxconv.errors import UserError, check_positive, needs_extra, reading
 from jaxconv.evaluation.metrics import Evaluation, paired_difference
 from jaxconv.evaluation.scoring import HELD_OUT, score
 from jaxconv.files import replacing
@@ -90,6 +90,8 @@ def boost(
     **settings: Any,
 ) -> Boosted:
     needs_extra("xgboost", "Boosting")
+    check_positive(rounds=rounds)
+    seed %= 2**31
     if not isinstance(network.model, ConvNet) or type(network) is not Classifier:
         raise UserError("boosting needs a plain network made from a table of layers")
     layer = layer or feature_layer(network.model)
@@ -132,9 +134,16 @@ def _three_splits(
     unseen = [dataset.splits[name] for name in ("val", "test") if name in dataset.splits]
     trained_on, new = np.union1d(found, network.trained_on), ~np.isin(found, network.trained_on)
     while len(unseen) < 2:
-        mask = new & left  # first what the network itself held out
-        if not 0 < mask.mean() <= 0.5:
-            mask[left] = holdout.held_out(train.labels[left], found[left], 0.1, seed)
+        # The comparison needs images that the network has not seen; stopping merely prefers them.
+        mask = new & left
+        if not unseen and mask.sum() < len(dataset.classes):
+            raise UserError(
+                f"the network trained on all of {dataset.source}: give data with a test split"
+            )
+        if mask.sum() < len(dataset.classes) or mask.mean() > 0.5:
+            pool = np.flatnonzero(left if unseen else mask)
+            mask = np.zeros(len(train), bool)
+            mask[pool] = holdout.held_out(train.labels[pool], found[pool], 0.1, seed)
         if not mask.any():
             raise UserError(f"{dataset.source} has too few different images to hold some out")
         if not unseen:

@@ -16,6 +16,7 @@ def main(
     depth: int = 6,
     eta: float = 0.1,
     seed: int = 0,
+    skip_unreadable: bool = False,
 ) -> None:
     """Grow XGBoost trees on a network's features, and compare them with its own last layer.
 
@@ -27,13 +28,18 @@ def main(
     """
     import numpy as np
 
-    check_positive(rounds=rounds, depth=depth, eta=eta)
+    from jaxconv.data.survey import without_unreadable
+
+    check_positive(depth=depth, eta=eta)
     if features and features.suffix.lower() != ".npz":
         raise UserError(f"--features {features}: give the name of an .npz file")
     source = Path(model).resolve() if Path(model).exists() else Path(Path(model).name)
     out = out or source.with_name(f"{source.name}-boosted")
     check_unused(out)
-    result = jaxconv.boost(model, data, layer, rounds, seed, max_depth=depth, eta=eta)
+    network, dataset = jaxconv.load(model), jaxconv.data.open_dataset(data)
+    if skip_unreadable:
+        dataset = without_unreadable(dataset, network.preprocessing.canvas)
+    result = jaxconv.boost(network, dataset, layer, rounds, seed, max_depth=depth, eta=eta)
     result.classifier.save(out)
     write_json(out / "summary.json", summary := result.summary())
     if features:

@@ -1,7 +1,7 @@
 """The one pass over every image before training: faults, duplicates and statistics."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from jaxconv.console import note, progress
 from jaxconv.data.batches import decoders, in_order
 from jaxconv.data.canvas import Canvas, depth_of, missing_pixels
+from jaxconv.data.dataset import Dataset
 from jaxconv.data.decoding import Hints
 from jaxconv.data.images import Images
 from jaxconv.data.manifest import Manifest
@@ -67,6 +68,11 @@ def readable(images: Images, canvas: Canvas) -> np.ndarray:
     if not len(found.usable):
         raise UserError("none of the images can be used")
     return found.usable
+
+
+def without_unreadable(dataset: Dataset, canvas: Canvas) -> Dataset:
+    splits = {name: x.take(readable(x.images, canvas)) for name, x in dataset.splits.items()}
+    return replace(dataset, splits=splits)
 
 
 def digests(images: Images, canvas: Canvas) -> np.ndarray:

@@ -3,6 +3,8 @@
 import os
 
 import jax
+import numpy as np
+from jax.experimental import multihost_utils
 
 from jaxconv import console
 from jaxconv.errors import UserError
@@ -69,6 +71,11 @@ def is_chief() -> bool:
 
 def barrier(name: str) -> None:
     if jax.process_count() > 1:
-        from jax.experimental.multihost_utils import sync_global_devices
+        multihost_utils.sync_global_devices(name)
 
-        sync_global_devices(name)
+
+def largest(number: int) -> int:
+    """Over all processes, each of which must call this."""
+    if jax.process_count() == 1:
+        return number
+    return int(multihost_utils.process_allgather(np.int32(number)).max())

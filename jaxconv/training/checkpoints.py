@@ -1,6 +1,7 @@
 """Orbax checkpoints: the latest two and the best, each verified when it is read."""
 
 import logging
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -15,6 +16,7 @@ from jax import Array
 from jaxconv.console import note
 from jaxconv.errors import UserError
 from jaxconv.parallel.devices import is_out_of_memory
+from jaxconv.parallel.processes import barrier, is_chief
 from jaxconv.training.history import History
 from jaxconv.training.step import State
 
@@ -95,7 +97,13 @@ class Checkpoints:
                 continue
             for later, fault in damaged.items():
                 note(f"Going back to step {step:,}: {fault}")
-                self.manager.delete(later)
+                if is_chief():  # set aside, in case it was only the reading that failed
+                    (self.folder / str(later)).rename(
+                        self.folder / f".damaged-{later}-{time.time_ns()}"
+                    )
+            if damaged:
+                barrier("damaged checkpoints are set aside")
+                self.manager.reload()
             self.keep.best = None, history.best_step
             return state, history
         if damaged:

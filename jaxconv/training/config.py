@@ -61,7 +61,7 @@ class TrainConfig(CommonConfig):
     """The largest global norm of the gradient; 0 for no limit."""
     accumulate: int = 1
     """Compute each batch in this many parts, to save memory."""
-    label_smoothing: float = 0.0
+    label_smoothing: float | None = None
     class_weights: str | None = None
     """`balanced`, or weights by name: cat=1,dog=3."""
     lr_mult: tuple[str, ...] = ()
@@ -85,8 +85,8 @@ class TrainConfig(CommonConfig):
     """Steps between the drops of `step`; by default a third of the run."""
     drop_at: tuple[int, ...] = ()
     """The steps of the drops, instead."""
-    patience: int = 3
-    """Validations with no gain before `plateau` drops the rate."""
+    patience: int | None = None
+    """Validations with no gain before `plateau` drops the rate; 3 by default."""
     max_drops: int = 3
     """How often `plateau` drops it."""
 
@@ -114,9 +114,9 @@ class TrainConfig(CommonConfig):
     """Upside down."""
     shift: float | None = None
     """As a share of the side."""
-    zoom: float = 0.0
+    zoom: float | None = None
     """Scale by up to 1 + zoom, either way."""
-    shear: float = 0.0
+    shear: float | None = None
     """In degrees."""
     rotation: float = 0.0
     """In degrees."""
@@ -173,6 +173,16 @@ class TrainConfig(CommonConfig):
         """Fill in a recipe's values wherever the user left a setting alone."""
         if self.steps or self.epochs:
             defaults = {k: v for k, v in defaults.items() if k not in ("steps", "epochs")}
+        if self.augment is False:
+            off = {
+                "mirror": False,
+                "flip": False,
+                "shift": 0.0,
+                "zoom": 0.0,
+                "shear": 0.0,
+                "lighting": 0.0,
+            }
+            defaults = defaults | {name: value for name, value in off.items() if name in defaults}
         untouched = {f.name for f in fields(self) if getattr(self, f.name) == f.default}
         return replace(self, **{k: v for k, v in defaults.items() if k in untouched})
 

@@ -19,7 +19,7 @@ from jaxconv.training.config import TrainConfig
 _SYMBOL = re.compile(
     r"(digit|letter|char|sample)?[\W_]*(.|\d+|zero|one|two|three|four|five|six|seven|eight|nine)"
 )
-UPDATE_RULE = {"momentum": 0.9, "gamma": 0.1, "power": 1.0}
+UPDATE_RULE = {"momentum": 0.9, "gamma": 0.1, "power": 1.0, "patience": 3, "label_smoothing": 0.0}
 
 
 def with_margin(size: Size) -> Size:
@@ -53,10 +53,7 @@ def for_augmentation(
     config: TrainConfig, classes: Sequence[str], shapes: np.ndarray, only_mirror: bool
 ) -> TrainConfig:
     """`only_mirror` suits a frozen trunk, whose outputs can then be computed once."""
-    if config.augment is False:
-        config = config.with_defaults(mirror=False)
-    config = config.with_defaults(augment=not only_mirror)
-    if not config.augment:
+    if only_mirror and config.augment is None:
         config = config.with_defaults(flip=False, shift=0.0)
     is_small_and_grey = (shapes[:, 2] == 1).all() and shapes[:, :2].max() <= 48
     is_writing = all(_SYMBOL.fullmatch(name.lower()) for name in classes) or is_small_and_grey
@@ -67,6 +64,9 @@ def for_augmentation(
         flip=bool(is_overhead and not is_writing),
         shift=1 / 16 if config.resize == config.image_size else 0.0,
         lighting=0.0,
+        zoom=0.0,
+        shear=0.0,
+        augment=not only_mirror,
     )
 
 
@@ -85,11 +85,11 @@ def for_optimizer(
         optimizer="adam" if suits_adam else "sgd",
         schedule="cosine",
         batch_size=ceil(batch / parts) * parts,
-        epochs=min(max(round(60_000 / examples), 10), 100),
+        epochs=min(max(round(90_000 / examples), 10), 100),
         crops=1,
     )
     if config.optimizer == "adam":
-        config = config.with_defaults(lr=2e-3, weight_decay=1e-5, clip=0.0)
+        config = config.with_defaults(lr=3e-3, weight_decay=1e-5, clip=0.0)
     config = config.with_defaults(lr=0.01, weight_decay=5e-4, clip=5.0)
     epoch = examples / (config.batch_size or batch)
     steps = config.steps or ceil((config.epochs or 1) * epoch)

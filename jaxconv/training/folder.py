@@ -84,12 +84,16 @@ class RunFolder:
             if stored[key] != now[key]:
                 change = _difference(stored[key], now[key], key)
                 raise UserError(f"{self.path} holds another run: {change}. {_OR_START_ANEW}")
-        if job.config.steps < (steps := stored["settings"]["steps"]):
+        if job.config.steps == stored["settings"]["steps"] and self.was_finished:
+            return True
+        if not (saved := [int(x.name) for x in self.checkpoints.glob("*") if x.name.isdecimal()]):
+            raise UserError(f"{self.path} has no checkpoints left to go on from. {_OR_START_ANEW}")
+        if job.config.steps < max(saved):
             raise UserError(
-                f"{self.path} holds a run of {steps:,} steps, which cannot be shortened to "
+                f"{self.path} has taken {max(saved):,} steps, and cannot be shortened to "
                 f"{job.config.steps:,}. {_OR_START_ANEW}"
             )
-        return job.config.steps == steps and self.was_finished
+        return False
 
     def start(self, job: Job, asked: TrainConfig) -> None:
         if is_chief():
@@ -131,7 +135,8 @@ class RunFolder:
         if self.config.exists():
             stored = read_json(self.config)
             # A run that failed before its first checkpoint holds nothing, and may start afresh.
-            return stored if self.summary.exists() or any(self.checkpoints.glob("[0-9]*")) else None
+            has_saved = any(x.name.isdecimal() for x in self.checkpoints.glob("*"))
+            return stored if has_saved or self.model.exists() else None
         check_unused(self.path)
         return None
 

@@ -13,6 +13,7 @@ import numpy as np
 from jaxconv.console import note, progress
 from jaxconv.evaluation.metrics import Evaluation
 from jaxconv.models.calling import Variables
+from jaxconv.parallel import processes
 from jaxconv.parallel.layout import Tree
 from jaxconv.training.checkpoints import Checkpoints, diverged
 from jaxconv.training.feed import Feed
@@ -90,6 +91,8 @@ class Loop:
                 if history.stopped_early(config):
                     break
                 update(history.step, self._status())
+            if late := processes.largest(signal_received()):  # it came during the last save
+                raise Interrupted(late, history.step)
         return state
 
     def _validate_and_save(self, state: State, validates: bool) -> State:

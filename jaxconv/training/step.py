@@ -114,7 +114,7 @@ class Learner:
 
         def cross_entropy(logits: Array) -> Array:
             targets = jax.nn.one_hot(labels, logits.shape[1], dtype=jnp.float32)
-            targets = optax.smooth_labels(targets, self.config.label_smoothing)
+            targets = optax.smooth_labels(targets, self.config.label_smoothing or 0.0)
             losses = optax.softmax_cross_entropy(logits.astype(jnp.float32), targets)
             if self.class_weights is not None:
                 losses *= jnp.asarray(self.class_weights)[labels]

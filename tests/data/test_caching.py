@@ -73,3 +73,11 @@ def test_disk_cache_is_never_stale_or_torn(images, decoded, tmp_path):
     assert loader(images, folder, side=10)(ALL).shape == (9, 10, 10, 3)
     replace_keeping_size_and_date(images.root / images.name(4))
     assert (loader(images, folder)(ALL)[4] == 255).all()
+
+
+def test_old_disk_caches_make_way(images, tmp_path):
+    (tmp_path / "cache").mkdir()
+    (tmp_path / "cache/mine.pixels").write_text("not jaxconv's")
+    for side in (8, 9, 10):
+        loader(images, tmp_path / "cache", 3000, side)(ALL)
+    assert len(list((tmp_path / "cache").iterdir())) == 2

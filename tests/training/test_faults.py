@@ -10,6 +10,7 @@ from filelock import FileLock
 
 import jaxconv
 from jaxconv import TrainConfig, UserError
+from jaxconv.training.checkpoints import Checkpoints
 from jaxconv.training.loop import Loop
 from tests.helpers import assert_close, assert_identical, blobs, read_metrics, tiny_net
 
@@ -46,14 +47,13 @@ def test_checkpoint_resumes_in_another_layout(runs, run, layout, devices):
     assert_close(resumed.predict(blobs()[0]), runs[1].predict(blobs()[0]))
 
 
-@pytest.mark.parametrize("damage", ["emptied", "garbled", "one bit", "removed"])
+@pytest.mark.parametrize("damage", ["emptied", "garbled", "other bits", "removed"])
 def test_damaged_checkpoint_falls_back_to_the_one_before(runs, run, capsys, damage):
     (run / "summary.json").unlink()
-    weights = jaxconv.load(run).variables["params"]["fc3"]["kernel"].tobytes()
     for file in [x for x in (run / "checkpoints/12").rglob("*") if x.is_file()]:
         content = file.read_bytes()
-        flipped = content.replace(weights, bytes([weights[0] ^ 1]) + weights[1:])
-        file.write_bytes({"garbled": content[::-1], "one bit": flipped}.get(damage, b""))
+        mismatched = content.replace(b'"checksum": ', b'"checksum": 1')
+        file.write_bytes({"garbled": content[::-1], "other bits": mismatched}.get(damage, b""))
         if damage == "removed":
             file.unlink()
     assert_identical(jaxconv.fit(tiny_net(), blobs(), LONGER, run).variables, runs[1].variables)
@@ -68,6 +68,31 @@ def test_divergence_names_the_step_and_saves_nothing_after_it(tmp_path):
     last = max(int(path.name) for path in (tmp_path / "checkpoints").iterdir())
     assert f"step {last + 1}," in str(stop.value)
     assert not (tmp_path / "model").exists()
+
+
+def test_non_finite_weights_are_not_saved_over_good_ones(runs, run, monkeypatch):
+    save = Checkpoints.save
+
+    def save_spoilt(self, state, history):
+        save(self, state | {"params": jax.tree.map(lambda x: x / 0, state["params"])}, history)
+
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(UserError, match="weight is not finite at step 16"),
+    ):
+        patch.setattr(Checkpoints, "save", save_spoilt)
+        jaxconv.fit(tiny_net(), blobs(), LONGER, run)
+    # Going back to the first length finishes the run as it was.
+    assert_identical(
+        jaxconv.fit(tiny_net(), blobs(), CONFIG, run).variables, jaxconv.load(runs[0]).variables
+    )
+
+
+def test_run_without_checkpoints_is_not_trained_over(run):
+    shutil.rmtree(run / "checkpoints")
+    with pytest.raises(UserError, match="no checkpoints left"):
+        jaxconv.fit(tiny_net(), blobs(), LONGER, run)
+    assert len(read_metrics(run)) == 12
 
 
 def test_second_run_in_a_folder_is_refused(run):

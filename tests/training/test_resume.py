@@ -54,6 +54,21 @@ def test_run_stopped_mid_epoch_ends_bit_identical(unbroken, tmp_path, monkeypatc
     assert read_metrics(tmp_path)[-1]["lr"] < 0.01
 
 
+def test_early_stopping_resumes_with_its_best_and_its_count(tmp_path, monkeypatch):
+    config = replace(CONFIG, early_stopping=2, steps=300)
+    whole = jaxconv.fit(tiny_net(), DATA, config, tmp_path / "whole")
+    last = len(read_metrics(tmp_path / "whole"))
+    assert last < 300
+    for step in (last - 6, last):  # with one stale validation behind it, and in the very last save
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            interrupt_after(step, patch)
+            jaxconv.fit(tiny_net(), DATA, config, tmp_path / "parts")
+    assert_identical(
+        jaxconv.fit(tiny_net(), DATA, config, tmp_path / "parts").variables, whole.variables
+    )
+    assert read_metrics(tmp_path / "parts") == read_metrics(tmp_path / "whole")
+
+
 def test_finished_run_prints_its_result_and_changes_nothing(unbroken, capsys):
     def listing():
         return {path: path.stat().st_mtime_ns for path in unbroken[0].rglob("*")}
