@@ -3,6 +3,8 @@
 import ctypes
 import os
 import platform
+import sys
+from typing import Any
 
 from jaxconv.files import cache_folder
 
@@ -13,6 +15,7 @@ def tune_process() -> None:
     """Keep compiled programs between runs, and freed memory between steps."""
     import jax
 
+    sys.excepthook = _without_late_callbacks
     folder = cache_folder() / "compiled"
     existing = next(path for path in folder.absolute().parents if path.exists())
     if not jax.config.values["jax_compilation_cache_dir"] and os.access(existing, os.W_OK):
@@ -22,3 +25,9 @@ def tune_process() -> None:
     if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_MAX_" not in os.environ:
         for setting, value in [(_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_ARENA_MAX, 1)]:
             ctypes.CDLL(None).mallopt(setting, value)
+
+
+def _without_late_callbacks(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+    """After a failed save, tensorstore prints a traceback for each write that was under way."""
+    if str(error) != "Event loop is closed":
+        sys.__excepthook__(kind, error, trace)

@@ -1,7 +1,9 @@
 """How a layer's weights start."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from math import prod
+from functools import partial
+from math import gcd, prod
 from typing import Literal
 
 import jax
@@ -27,21 +29,31 @@ class Init:
     bias: float = 0.0
 
     def __call__(self, key: Array, shapes: dict[str, tuple[int, ...]]) -> dict[str, Array]:
-        def uniform(key: Array, name: str, bound: float) -> Array:
-            return jax.random.uniform(key, shapes[name], jnp.float32, -bound, bound)
-
-        fan_in = prod(shapes["kernel"][:-1])
+        fan_in, dims = prod(shapes["kernel"][:-1]), shapes["kernel"]
         if self.kind == "torch":
             keys = zip(jax.random.split(key), shapes, strict=False)
-            return {name: uniform(key, name, fan_in**-0.5) for key, name in keys}
+            return {name: _draw(_uniform, key, shapes[name], fan_in**-0.5) for key, name in keys}
         if self.kind == "xavier":
-            kernel = uniform(key, "kernel", (3 / fan_in) ** 0.5)
+            kernel = _draw(_uniform, key, dims, (3 / fan_in) ** 0.5)
         else:
             std = (2 / fan_in) ** 0.5 if self.kind == "he" else self.std
-            kernel = std * jax.random.normal(key, shapes["kernel"], jnp.float32)
+            kernel = _draw(jax.random.normal, key, dims, std)
         if "bias" not in shapes:
             return {"kernel": kernel}
         return {"kernel": kernel, "bias": jnp.full(shapes["bias"], self.bias, jnp.float32)}
+
+
+_uniform = partial(jax.random.uniform, minval=-1, maxval=1)
+
+
+def _draw(sampler: Callable[..., Array], key: Array, shape: tuple[int, ...], scale: float) -> Array:
+    """Large kernels in strips: drawn at once, VGG's fc6 would need four times its own memory."""
+    if prod(shape) < 1 << 22:
+        return scale * sampler(key, shape, jnp.float32)
+    strips = gcd(shape[0], 64)
+    strip = shape[0] // strips, *shape[1:]
+    keys = jax.random.split(key, strips)
+    return jax.lax.map(lambda key: scale * sampler(key, strip, jnp.float32), keys).reshape(shape)
 
 
 HE = Init()

@@ -45,7 +45,9 @@ def test_same_digit_bands_are_other_images_of_the_class():
 @pytest.mark.slow
 def test_lenet_mnist_and_adversarial(data, tmp_path):
     out, path = tmp_path / "out", data(28, 1)
-    lenet_mnist.main(TrainConfig(steps=150, batch_size=8, lr=2e-3, devices=1), path, out, ("copies",))
+    lenet_mnist.main(
+        TrainConfig(steps=150, batch_size=8, lr=2e-3, devices=1), path, out, ("copies",)
+    )
     assert column(out, "top-1") == [1]
     adversarial.main(CONFIG, path, out, epsilons=(0, 128))
     assert column(out, "PGD")[0] > 0.6 > column(out, "PGD")[1]
