@@ -1,5 +1,7 @@
 """The dense layer's matrix products, arranged for a small batch against a large kernel."""
 
+from functools import reduce
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -28,7 +30,11 @@ def _on_cpu(x: Array, kernel: Array) -> Array:
 def _backward(saved: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
     """The kernel goes on the left, where it is read in place."""
     x, kernel = saved
-    return materialized(kernel @ materialized(dy.T)).T, materialized(x.T) @ dy
+    dx = materialized(kernel @ materialized(dy.T)).T
+    if len(x) > 8 or x.dtype != jnp.float32:
+        return dx, materialized(x.T) @ dy
+    # A few outer products fuse into the optimizer's pass, so the gradient is never stored.
+    return dx, reduce(jnp.add, map(jnp.outer, materialized(x), materialized(dy)))
 
 
 _on_cpu.defvjp(lambda x, kernel: (_on_cpu(x, kernel), (x, kernel)), _backward)

@@ -78,7 +78,7 @@ def in_chunks(function: Callable[..., Any], size: int, *batches: Array) -> tuple
     """
     count = -(-len(batches[0]) // max(size, 1))
     if count <= 1:
-        return function(*batches)  # type: ignore[no-any-return]
+        return function(*map(materialized, batches))  # type: ignore[no-any-return]
     total, size = len(batches[0]), -(-len(batches[0]) // count)
     size = next((even for even in range(size, size // 2, -1) if total % even == 0), size)
 

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxconv.ops.windows import Padding, in_chunks, materialized, take, window_table
+from jaxconv.ops.windows import Padding, in_chunks, take, window_table
 
-CHUNK_BYTES = 32 << 20
+CHUNK_BYTES = 64 << 20
 _POINTS = (0, 1, -1, 2, -0.5, 0.5, -2)  # more of them would cost float32 too much accuracy
 _MOVE = 14  # multiply-adds that take as long as a float's trip to memory and back
 
@@ -41,7 +41,7 @@ def conv(x: Array, kernel: Array, padding: Padding, tile: int) -> Array:
 
 
 def _forward(x: Array, kernel: Array, padding: Padding, tile: int) -> tuple[Array, tuple]:
-    x, (a, g, b) = materialized(x), _transforms(tile, len(kernel))
+    a, g, b = _transforms(tile, len(kernel))
     rows, columns = _output_size(x, len(kernel), padding)
     grid = -(-rows // tile), -(-columns // tile)
     filters = _mix(g, kernel.reshape(-1, *kernel.shape[2:]))
@@ -69,7 +69,7 @@ def _backward(padding: Padding, tile: int, saved: tuple, dy: Array) -> tuple[Arr
         dx = sum(take(tiles, copies) for copies in _inverse(table, x.size // x.shape[3]))
         return jnp.reshape(dx, x.shape), jnp.einsum("ptc,pto->pco", _mix(b.T, take(x, table)), z)
 
-    dx, dfilters = in_chunks(chunk, _chunk_size(grid, filters), x, materialized(dy))
+    dx, dfilters = in_chunks(chunk, _chunk_size(grid, filters), x, dy)
     return dx, _mix(g.T, dfilters).reshape(taps, taps, *filters.shape[1:])
 
 
