@@ -9,7 +9,7 @@ import tyro
 
 from jaxconv.errors import UserError
 
-Size = Annotated[Any, tyro.conf.arg(constructor=str, metavar="N|HxW")]
+Size = Annotated[Any, tyro.conf.arg(constructor=str, metavar="N|HxW", help_behavior_hint="")]
 """A side, "HxW" or (height, width); kept as the last."""
 Schedule = Literal["cosine", "constant", "step", "plateau", "inv", "poly", "exp"]
 

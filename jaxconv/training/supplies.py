@@ -31,17 +31,7 @@ def supplies(
 ) -> tuple[Feed, Callable[[Variables], Evaluation] | None]:
     """The feed of training batches, and the function that validates if there is data for it."""
     config, splits, layout = job.config, job.examples.splits, learner.layout
-    each = (
-        job.trunk.bytes_for(1 + config.mirror)
-        if job.trunk
-        else job.training_preprocessing.canvas.nbytes
-    )
-    copies = layout.mesh.size if layout.platform == "cpu" else 1
-    limit = (
-        RESIDENT_BYTES if config.cache_bytes is None else min(config.cache_bytes, RESIDENT_BYTES)
-    )
-    resident = len(splits["train"]) * each * copies <= limit and not layout.spans_processes
-
+    resident = _stays_on_device(job)
     images = _loaders(job, read_once=["train", "val"] if job.trunk else ["train"] * resident)
     loaders: dict[str, Loader | Ready] = dict(images)
     outputs: Callable = inference.outputs_of(layout, job.preprocessing, config.precision)
@@ -60,6 +50,23 @@ def supplies(
 
     feed = Feed(learner, loaders["train"], splits["train"].labels, resident)
     return feed, validate if "val" in splits else None
+
+
+def _stays_on_device(job: Job) -> bool:
+    """If the examples fit, and loading all of them first would not hold up the start."""
+    config, layout, records = job.config, job.layout, job.examples.records
+    each = (
+        job.trunk.bytes_for(1 + config.mirror)
+        if job.trunk
+        else job.training_preprocessing.canvas.nbytes
+    )
+    size = len(records) * each * (layout.mesh.size if layout.platform == "cpu" else 1)
+    limit = (
+        RESIDENT_BYTES if config.cache_bytes is None else min(config.cache_bytes, RESIDENT_BYTES)
+    )
+    in_memory = job.trunk or job.examples.splits["train"].images.stamp(0) is None
+    decoding_seconds = 2e-4 * len(records) + 2e-9 * records["shape"].prod(1).sum()
+    return size <= limit and not layout.spans_processes and bool(in_memory or decoding_seconds < 2)
 
 
 def _loaders(job: Job, read_once: list[str]) -> dict[str, Loader]:
