@@ -7,7 +7,7 @@ demo: $(VENV)/installed
 	$(VENV)/bin/python -m experiments.ksh_imagenet
 
 test: $(VENV)/installed-dev
-	$(VENV)/bin/pytest -q -n 2 --dist loadfile
+	$(VENV)/bin/pytest -q -n 2
 
 lint: $(VENV)/installed-dev
 	$(VENV)/bin/ruff check .

@@ -4,11 +4,18 @@ from pathlib import Path
 import jax
 import pytest
 
+import jaxconv
+
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
 # The tests compile many tiny programs and run each once or twice.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 " + os.environ.get("XLA_FLAGS", "")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest file first, so that it does not end up running alone."""
+    items.sort(key=lambda item: item.path.name != "test_processes.py")
 
 
 @pytest.fixture(scope="session")
@@ -43,3 +50,8 @@ def command(capsys):
         return err if status else out
 
     return run
+
+
+@pytest.fixture(scope="module")
+def vgg16(real_data):
+    return jaxconv.load("hf:timm/vgg16.tv_in1k")

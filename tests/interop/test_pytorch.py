@@ -110,11 +110,8 @@ def test_pth_is_read_only_by_pytorchs_safe_loader(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_vgg16_from_the_hub_equals_pytorch(real_data):
-    stored, classifier = (
-        np.load(real_data / "vgg16/logits.npz"),
-        jaxconv.load("hf:timm/vgg16.tv_in1k"),
-    )
+def test_vgg16_from_the_hub_equals_pytorch(vgg16, real_data):
+    stored, classifier = np.load(real_data / "vgg16/logits.npz"), vgg16
     found = classifier.predict([real_data / "vgg16" / name for name in stored["files"]])
     expected = softmax(stored["logits"], 1)
     np.testing.assert_array_equal(found.argsort()[:, -5:], expected.argsort()[:, -5:])

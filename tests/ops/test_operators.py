@@ -117,3 +117,15 @@ def test_lrn_is_the_papers_formula_inside_each_tower():
     total = np.array([[(t[max(c - 2, 0) : c + 3] ** 2).sum() for c in range(6)] for t in x])
     actual = ops.lrn(jnp.array(x).reshape(1, 1, 1, 12), 5, 1e-4, 0.75, 2, groups=2)
     assert_close(actual.reshape(2, 6), x / (2 + 1e-4 * total) ** 0.75)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tile", [4, 5, 6])
+def test_winograd_on_pretrained_weights_and_real_activations(tile, vgg16, real_data, monkeypatch):
+    photo = next(real_data.glob("vgg16/*.JPEG"))
+    maps = vgg16.features(photo, "conv2_1").reshape(1, 112, 112, 128)[:, 30:90, 30:90]
+    monkeypatch.setattr(winograd, "best_tile", lambda *_: tile)
+    conv = partial(ops.conv, padding=((1, 1), (1, 1)))
+    check_against_definition(
+        conv, maps, vgg16.variables["params"]["conv2_2"]["kernel"], tolerance=1e-4
+    )

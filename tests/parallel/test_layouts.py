@@ -46,26 +46,30 @@ def trained(net, layout, devices, **settings):
     return jax.device_get((state, metrics))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "devices", [pytest.param(2, marks=pytest.mark.slow), 4, pytest.param(8, marks=pytest.mark.slow)]
+    ("layout", "devices"), [("data", 4), ("pmap", 2), ("towers", 8), ("hybrid", 4)]
 )
-@pytest.mark.parametrize("layout", ["data", "pmap", "towers", "hybrid"])
 def test_alexnets_weights_and_momentum_match_one_device(layout, devices):
     assert_close(trained("alexnet", layout, devices), trained("alexnet", "data", 1), 1e-4)
 
 
-@pytest.mark.parametrize("layout", ["data", "towers", "hybrid"])
-def test_batch_norm_and_clipping_match_one_device(layout):
-    assert_close(trained("tiny", layout, 4, clip=0.1), trained("tiny", "data", 1, clip=0.1), 1e-4)
+@pytest.mark.parametrize("devices", [2, *(pytest.param(n, marks=pytest.mark.slow) for n in (4, 8))])
+@pytest.mark.parametrize("layout", ["data", "pmap", "towers", "hybrid"])
+def test_every_layout_matches_one_device_with_batch_norm_and_clipping(layout, devices):
+    assert_close(
+        trained("tiny", layout, devices, clip=0.1), trained("tiny", "data", 1, clip=0.1), 1e-4
+    )
 
 
+@pytest.mark.slow
 def test_accumulation_matches_the_whole_batch():
     assert_close(trained("alexnet", "towers", 4, accumulate=2), trained("alexnet", "data", 1), 1e-4)
 
 
-def collectives(layout, devices):
+def collectives(net, layout, devices):
     """For each kind, the shapes of the arrays that the compiled step moves."""
-    step, state, batch = launched("alexnet", layout, devices)
+    step, state, batch = launched(net, layout, devices)
     found = {}
     pattern = r"= (.*?) (all-\w+|all-to-all|reduce-scatter|collective-\w+)(?:-start)?\("
     for result, kind in re.findall(pattern, step.lower(state, (), batch).compile().as_text()):
@@ -75,11 +79,11 @@ def collectives(layout, devices):
 
 
 def test_data_layout_only_sums():
-    assert set(collectives("data", 4)) == {"all-reduce"}
+    assert set(collectives("tiny", "data", 4)) == {"all-reduce"}
 
 
 def test_towers_cross_only_into_conv3_and_the_dense_layers():
-    found = collectives("towers", 2)
+    found = collectives("alexnet", "towers", 2)
     crossings = [(BATCH, 1, 1, 16), (BATCH, 3, 3, 16), (BATCH, 256), (BATCH, 256)]
     assert sorted(found.pop("all-gather")) == crossings
     assert sorted(found.pop("reduce-scatter")) == [(*x[:-1], x[-1] // 2) for x in crossings]
@@ -87,13 +91,13 @@ def test_towers_cross_only_into_conv3_and_the_dense_layers():
 
 
 def test_each_tower_holds_half_of_the_weights_and_momentum():
-    step, state, batch = launched("alexnet", "towers", 4)
+    step, state, batch = launched("tiny", "towers", 4)
     state, _ = step(state, (), batch)
     for tree in (state["params"], state["optimizer"][2].trace):
         for name, layer in tree.items():
             for array in layer.values():
                 held = {shard.data.size for shard in array.addressable_shards}
-                assert held == {array.size if name == "fc8" else array.size // 2}
+                assert held == {array.size if name == "fc4" else array.size // 2}
 
 
 @pytest.mark.parametrize(

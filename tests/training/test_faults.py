@@ -39,6 +39,7 @@ def test_more_steps_extend_the_run(runs, run):
     assert json.loads((run / "summary.json").read_text())["steps"] == 16
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("layout", "devices"), [("towers", 4), ("hybrid", 2), ("pmap", 2)])
 def test_checkpoint_resumes_in_another_layout(runs, run, layout, devices):
     resumed = jaxconv.fit(

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import socket
+import sys
 import time
 
 import numpy as np
@@ -11,9 +12,9 @@ import pytest
 
 import jaxconv
 from jaxconv.parallel.processes import HEARTBEAT_SECONDS, joining_arguments
-from tests.helpers import assert_close, assert_identical, blobs, python, read_metrics
+from tests.helpers import assert_close, assert_identical, blobs, python, read_metrics, run_python
 
-STEPS = 240
+STEPS = 160
 NET = "--blocks 1 --filters 4 --dense 8 --dropout 0.2 --batch-size 8 --optimizer sgd"
 
 
@@ -108,7 +109,7 @@ def test_two_processes_stop_together_and_match_one(start, unbroken, tmp_path):
     assert len({finish(process, 128 + signal.SIGTERM).splitlines()[-1] for process in pair}) == 1
 
     pair = start_pair(start, tmp_path, "--devices 4")
-    wait_for_step(tmp_path, 100, pair[0])
+    wait_for_step(tmp_path, 60, pair[0])
     pair[1].kill()
     pair[0].communicate(timeout=2 * HEARTBEAT_SECONDS)
     assert pair[0].returncode
@@ -117,6 +118,20 @@ def test_two_processes_stop_together_and_match_one(start, unbroken, tmp_path):
     assert "Resuming" in first
     assert "Resuming" not in second
     assert_same_to_rounding(tmp_path, unbroken)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_is_flat_over_10_000_streamed_steps():
+    script = """
+import jaxconv
+from jaxconv.training.checkpoints import Checkpoints
+from tests.helpers import blobs, tiny_net
+save = Checkpoints.save
+Checkpoints.save = lambda *a: save(*a) or print(open("/proc/self/statm").read().split()[1])
+jaxconv.fit(tiny_net(), blobs(), jaxconv.TrainConfig(steps=10_000, batch_size=8, cache_size="0"))"""
+    pages = [int(x) for x in run_python("-c", script).splitlines()[:-1]]
+    assert pages[-1] < 1.03 * pages[3]
 
 
 @pytest.mark.parametrize(

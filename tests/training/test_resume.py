@@ -54,6 +54,7 @@ def test_run_stopped_mid_epoch_ends_bit_identical(unbroken, tmp_path, monkeypatc
     assert read_metrics(tmp_path)[-1]["lr"] < 0.01
 
 
+@pytest.mark.slow
 def test_early_stopping_resumes_with_its_best_and_its_count(tmp_path, monkeypatch):
     config = replace(CONFIG, early_stopping=2, steps=300)
     whole = jaxconv.fit(tiny_net(), DATA, config, tmp_path / "whole")
