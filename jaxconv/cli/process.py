@@ -15,7 +15,7 @@ def tune_process() -> None:
     """Keep compiled programs between runs, and freed memory between steps."""
     import jax
 
-    sys.excepthook = _without_late_callbacks
+    sys.unraisablehook = _without_late_callbacks
     folder = cache_folder() / "compiled"
     existing = next(path for path in folder.absolute().parents if path.exists())
     if not jax.config.values["jax_compilation_cache_dir"] and os.access(existing, os.W_OK):
@@ -27,7 +27,7 @@ def tune_process() -> None:
             ctypes.CDLL(None).mallopt(setting, value)
 
 
-def _without_late_callbacks(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+def _without_late_callbacks(failure: Any) -> None:
     """After a failed save, tensorstore prints a traceback for each write that was under way."""
-    if str(error) != "Event loop is closed":
-        sys.__excepthook__(kind, error, trace)
+    if str(failure.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(failure)
