@@ -18,8 +18,7 @@ from jaxconv.models.summary import summarize
 from jaxconv.parallel.splitting import DATA
 
 _COLLECTIVE = re.compile(
-    r"= (.*?) (all-reduce|all-gather|reduce-scatter|all-to-all)(?:-start)?\(.*?"
-    r"replica_groups=(?:\{\{([\d,]+)\}|\[\d+,(\d+)\])"
+    r"= (.*?) (all-reduce|all-gather|reduce-scatter|all-to-all)(?:-start)?\(.*?replica_groups=(.*)"
 )
 
 
@@ -34,12 +33,23 @@ def compiled_abstractly(case: Case, layout: str, devices: list) -> Any:
 
 def in_program(text: str) -> int:
     total = 0.0
-    for result, kind, members, size in _COLLECTIVE.findall(text):
-        n = int(size) if size else members.count(",") + 1
+    for result, kind, groups in _COLLECTIVE.findall(text):
+        n = _group_size(groups)
         for bits, dims in re.findall(r"[a-z](\d+)\[([\d,]*)\]", result):
             held = int(bits) // 8 * prod(map(int, filter(None, dims.split(","))))
             total += held * (n - 1) / n * {"all-reduce": 2, "reduce-scatter": n}.get(kind, 1)
     return round(total)
+
+
+def _group_size(text: str) -> int:
+    """XLA writes groups as {{0,1},{2,3}}, as [2,2]<=[4], or as mesh['a'=2,'b'=2] {'b'}."""
+    if text.startswith("["):
+        return int(re.findall(r"\d+", text)[1])
+    first = text.partition("}")[0]
+    if text.startswith("mesh"):
+        sizes = dict(re.findall(r"'(\w+)'=(\d+)", first))
+        return prod(int(sizes[axis]) for axis in re.findall(r"\w+", first.partition("{")[2]))
+    return first.count(",") + 1
 
 
 def by_formula(case: Case, layout: str, devices: int, activation_bytes: int = 4) -> int:
