@@ -1,6 +1,7 @@
 """Process-wide settings that a command may make and a library may not."""
 
 import ctypes
+import logging
 import os
 import platform
 import sys
@@ -12,9 +13,12 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
 def tune_process() -> None:
-    """Keep compiled programs between runs, and freed memory between steps."""
+    """Keep compiled programs between runs, freed memory between steps, and messages short."""
+    import absl.logging  # noqa: F401 (it must make its own logger)
     import jax
 
+    for name in ("absl", "asyncio"):  # orbax logs a traceback for each error that it also raises
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     sys.unraisablehook = _without_late_callbacks
     folder = cache_folder() / "compiled"
     existing = next(path for path in folder.absolute().parents if path.exists())

@@ -1,6 +1,5 @@
 """Orbax checkpoints: the latest two and the best, each verified when it is read."""
 
-import logging
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -73,8 +72,7 @@ class Checkpoints:
             history=ocp.args.JsonRestore(),
         )
         try:
-            with _quiet():
-                stored = self.manager.restore(step, args=items)
+            stored = self.manager.restore(step, args=items)
             state = jax.tree.unflatten(jax.tree.structure(like), [stored.state[k] for k in named])
             if stored.history.pop("checksum") != int(_inspect(state)[1]):
                 raise ValueError("its checksum is wrong")
@@ -114,8 +112,7 @@ class Checkpoints:
     @contextmanager
     def _writing(self) -> Iterator[None]:
         try:
-            with _quiet():
-                yield
+            yield
         except Exception as error:  # tensorstore reports a full disk as ValueError
             full = "No space left" in str(error)
             cause = "the disk is full" if full else str(error).strip().partition("\n")[0][:200]
@@ -142,17 +139,3 @@ def _inspect(state: State) -> tuple[Array, Array]:
     leaves = jax.tree.leaves(state)
     bits = [x.view(f"uint{8 * x.itemsize}").sum(dtype=jnp.uint32) for x in leaves]
     return jnp.array([jnp.isfinite(x).all() for x in leaves]).all(), jnp.array(bits).sum()
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Orbax logs tracebacks for the errors that it also raises."""
-    loggers = [logging.getLogger(name) for name in ("absl", "asyncio")]
-    levels = [logger.level for logger in loggers]
-    try:
-        for logger in loggers:
-            logger.setLevel(logging.CRITICAL)
-        yield
-    finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)
