@@ -7,7 +7,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import count, takewhile
 from pathlib import Path
 
 import numpy as np
@@ -101,7 +100,12 @@ class Files(Images):
 
     def _parts(self, index: int) -> list[str]:
         path = os.path.join(self.root, self.paths[index])
-        return [path, *takewhile(os.path.exists, (f"{path}_{band}" for band in count()))]
+        if "\0" in path:  # the system would raise ValueError; reading it names the line
+            return [path]
+        parts = [path]
+        while os.access(extra := f"{path}_{len(parts) - 1}", os.F_OK):
+            parts.append(extra)
+        return parts
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,5 +157,5 @@ class Subset(Images):
 def file_stamp(path: str | Path) -> str:
     """The change time catches a file that was replaced by one of the same size and date."""
     status = os.stat(path)
-    where = os.path.abspath(path)
+    where = path if str(path).startswith("/") else os.path.abspath(path)
     return f"{where} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}\n"

@@ -36,13 +36,14 @@ class Manifest:
             self.database.close()
         self.database = None
 
-    def get(self, stamp: str | None) -> bytes | None:
-        if stamp and self.database:
+    def get(self, stamps: dict[int, str | None]) -> dict[int, bytes]:
+        """The records of those that are known. One query, so give a few hundred at most."""
+        keys, rows = {index: self._key(stamp) for index, stamp in stamps.items() if stamp}, {}
+        if keys and self.database:
             with self._optional():
-                query = "SELECT record FROM files WHERE key = ?"
-                row = self.database.execute(query, [self._key(stamp)]).fetchone()
-                return row and row[0]
-        return None
+                query = f"SELECT key, record FROM files WHERE key IN ({','.join('?' * len(keys))})"
+                rows = dict(self.database.execute(query, list(keys.values())))
+        return {index: rows[key] for index, key in keys.items() if key in rows}
 
     def put(self, records: dict[str | None, bytes]) -> None:
         rows = [(self._key(stamp), record) for stamp, record in records.items() if stamp]

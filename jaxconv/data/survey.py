@@ -43,12 +43,9 @@ def survey(images: Images, canvas: Canvas | None, title: str, least_bands: int =
                 records[indices] = _describe(ready, canvas, ready.shape[1:], canvas.depth, missing)
                 continue
             stamps = {index: images.stamp(index) for index in indices.tolist()}
-            unknown = []
-            for index, stamp in stamps.items():
-                if known := manifest.get(stamp):
-                    records[index] = np.frombuffer(known, records.dtype)[0]
-                else:
-                    unknown.append(index)
+            known = manifest.get(stamps)
+            records[list(known)] = np.frombuffer(b"".join(known.values()), records.dtype)
+            unknown = [index for index in stamps if index not in known]
             found = dict(zip(unknown, decoders().map(examine, unknown), strict=True))
             for index, result in found.items():
                 if isinstance(result, str):
