@@ -1,6 +1,6 @@
 """The random-access interface behind every source, and its few forms."""
 
-# ruff: noqa: PTH100, PTH116, PTH118 (pathlib is several times slower on a million files)
+# ruff: noqa: PTH100, PTH110, PTH116, PTH118 (pathlib is several times slower on a million files)
 
 import os
 from abc import ABC, abstractmethod
@@ -100,10 +100,8 @@ class Files(Images):
 
     def _parts(self, index: int) -> list[str]:
         path = os.path.join(self.root, self.paths[index])
-        if "\0" in path:  # the system would raise ValueError; reading it names the line
-            return [path]
         parts = [path]
-        while os.access(extra := f"{path}_{len(parts) - 1}", os.F_OK):
+        while os.path.exists(extra := f"{path}_{len(parts) - 1}"):
             parts.append(extra)
         return parts
 

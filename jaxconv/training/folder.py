@@ -21,19 +21,9 @@ from jaxconv.training.config import TrainConfig, flag
 from jaxconv.training.job import Job
 
 MAY_CHANGE = {
-    *("steps", "epochs", "parallel", "devices", "deterministic"),
-    *(
-        "accumulate",
-        "checkpoint_every",
-        "skip_unreadable",
-        "coordinator",
-        "processes",
-        "process_id",
-        "weights",
-        "solver",
-        "cache_dir",
-        "cache_size",
-    ),
+    *("steps", "epochs", "accumulate", "checkpoint_every", "deterministic", "skip_unreadable"),
+    *("parallel", "devices", "coordinator", "processes", "process_id"),
+    *("weights", "solver", "cache_dir", "cache_size"),
 }
 _OR_START_ANEW = "Undo the change to resume it, or give another --out"
 
@@ -86,7 +76,7 @@ class RunFolder:
                 raise UserError(f"{self.path} holds another run: {change}. {_OR_START_ANEW}")
         if job.config.steps == stored["settings"]["steps"] and self.was_finished:
             return True
-        if not (saved := [int(x.name) for x in self.checkpoints.glob("*") if x.name.isdecimal()]):
+        if not (saved := self._saved_steps()):
             raise UserError(f"{self.path} has no checkpoints left to go on from. {_OR_START_ANEW}")
         if job.config.steps < max(saved):
             raise UserError(
@@ -135,10 +125,12 @@ class RunFolder:
         if self.config.exists():
             stored = read_json(self.config)
             # A run that failed before its first checkpoint holds nothing, and may start afresh.
-            has_saved = any(x.name.isdecimal() for x in self.checkpoints.glob("*"))
-            return stored if has_saved or self.model.exists() else None
+            return stored if self._saved_steps() or self.model.exists() else None
         check_unused(self.path)
         return None
+
+    def _saved_steps(self) -> list[int]:
+        return [int(x.name) for x in self.checkpoints.glob("*") if x.name.isdecimal()]
 
     def _take(self) -> None:
         try:
