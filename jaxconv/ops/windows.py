@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.custom_batching import custom_vmap
 
 Padding = tuple[tuple[int, int], tuple[int, int]]
 """((top, bottom), (left, right)). A negative amount crops."""
@@ -71,6 +72,20 @@ def materialized(x: Array) -> Array:
 materialized.defjvps(lambda tangent, *_: tangent)
 
 
+def zero_after(x: Array) -> Array:
+    """0, but not before `x` is there. XLA on CPU makes all that it can at the very start."""
+    return _unbatched_zero(jnp.isnan(x[(0,) * x.ndim])).astype(x.dtype)
+
+
+@custom_vmap
+def _unbatched_zero(flags: Array) -> Array:
+    """Under `vmap` too there is one for all examples, or each would get its own kernels."""
+    return 0.0 * flags.any()
+
+
+_unbatched_zero.def_vmap(lambda _size, _batched, flags: (_unbatched_zero(flags), False))
+
+
 def in_chunks(function: Callable[..., Any], size: int, *batches: Array) -> tuple[Any, Any]:
     """Apply `function` to about `size` images at a time, which bounds its temporaries.
 
@@ -81,16 +96,24 @@ def in_chunks(function: Callable[..., Any], size: int, *batches: Array) -> tuple
         return function(*map(materialized, batches))  # type: ignore[no-any-return]
     total, size = len(batches[0]), -(-len(batches[0]) // count)
     size = next((even for even in range(size, size // 2, -1) if total % even == 0), size)
+    count, zero = -(-total // size), zero_after(batches[-1])
 
     def chunked(x: Array) -> Array:
         filled = jnp.pad(x, [(0, -total % size)] + [(0, 0)] * (x.ndim - 1))
-        return filled.reshape(-1, size, *x.shape[1:])
+        return filled.reshape(count, size, *x.shape[1:])
 
-    def add_chunk(sums: Any, chunks: list[Array]) -> tuple[Any, Any]:
-        rows, terms = function(*chunks)
-        return jax.tree.map(jnp.add, sums, terms), rows
+    def add_chunk(i: Array, done: Any) -> tuple[Any, Any]:
+        rows, terms = function(*(x[i] for x in chunks))
+        stacked = jax.tree.map(
+            lambda stack, x: lax.dynamic_update_index_in_dim(stack, x, i, 0), done[0], rows
+        )
+        return stacked, jax.tree.map(jnp.add, done[1], terms)
 
-    terms = jax.eval_shape(function, *(x[:size] for x in batches))[1]
-    start = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), terms)
-    sums, rows = lax.scan(add_chunk, start, [chunked(x) for x in batches])
+    chunks = [chunked(x) for x in batches]
+    rows, terms = jax.eval_shape(function, *(x[0] for x in chunks))
+    start = (
+        jax.tree.map(lambda x: jnp.full((count, *x.shape), zero, x.dtype), rows),
+        jax.tree.map(lambda x: jnp.full(x.shape, zero, x.dtype), terms),
+    )
+    rows, sums = lax.fori_loop(0, count, add_chunk, start)
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:total], rows), sums

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxconv.ops.windows import Padding, in_chunks, take, window_table
+from jaxconv.ops.windows import Padding, in_chunks, take, window_table, zero_after
 
 CHUNK_BYTES = 64 << 20
 _POINTS = (0, 1, -1, 2, -0.5, 0.5, -2)  # more of them would cost float32 too much accuracy
@@ -44,7 +44,7 @@ def _forward(x: Array, kernel: Array, padding: Padding, tile: int) -> tuple[Arra
     a, g, b = _transforms(tile, len(kernel))
     rows, columns = _output_size(x, len(kernel), padding)
     grid = -(-rows // tile), -(-columns // tile)
-    filters = _mix(g, kernel.reshape(-1, *kernel.shape[2:]))
+    filters = _mix(g + zero_after(x), kernel.reshape(-1, *kernel.shape[2:]))
 
     def chunk(x: Array) -> tuple[Array, None]:
         table = window_table(x.shape, (tile + len(kernel) - 1,) * 2, tile, grid, padding)
@@ -84,7 +84,7 @@ def _chunk_size(grid: tuple[int, int], filters: Array) -> int:
     return CHUNK_BYTES // (4 * len(filters) * grid[0] * grid[1] * max(filters.shape[1:]))
 
 
-def _mix(matrix: np.ndarray, x: Array) -> Array:
+def _mix(matrix: np.ndarray | Array, x: Array) -> Array:
     return (matrix @ x.reshape(len(x), -1)).reshape(len(matrix), *x.shape[1:])
 
 

@@ -1,6 +1,6 @@
 """The tuned forms in float32 against the plain definitions in float64, and those against loops."""
 
-from functools import partial
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,8 @@ import pytest
 from jaxconv import ops
 from jaxconv.ops import convolution, winograd
 from tests.helpers import assert_close
+
+SAME = ((1, 1), (1, 1))
 
 
 def check_against_definition(operator, *inputs, tolerance=2e-5):
@@ -70,6 +72,31 @@ def test_nan_reaches_the_output_and_nothing_else_changes():
     y = winograd.conv(x, jnp.ones((3, 3, 1, 1)), ((0, 0), (0, 0)), 2)
     assert np.isnan(y[0, 0, 0, 0])
     assert_close(y[1], np.full((6, 6, 1), 9))
+
+
+def temporary_bytes(function, *shapes):
+    inputs = [jax.ShapeDtypeStruct(shape, "f4") for shape in shapes]
+    with jax.default_device(jax.devices("cpu")[0]):
+        return jax.jit(function).lower(*inputs).compile().memory_analysis().temp_size_in_bytes
+
+
+@pytest.mark.parametrize("batch", [1, 6])
+def test_forward_memory_does_not_grow_with_depth(batch, monkeypatch):
+    monkeypatch.setattr(winograd, "CHUNK_BYTES", 1)
+
+    def stack(x, *kernels):
+        return reduce(lambda x, kernel: winograd.conv(x, kernel, SAME, 4), kernels, x)
+
+    shallow, deep = (
+        temporary_bytes(stack, (batch, 16, 16, 64), *[(3, 3, 64, 64)] * depth) for depth in (3, 9)
+    )
+    assert deep < 1.2 * shallow
+
+
+def test_vmap_shares_the_transformed_kernel():
+    conv = jax.vmap(lambda x, kernel: winograd.conv(x, kernel, SAME, 4), (0, None))
+    transformed = 4 * 36 * 256 * 256
+    assert temporary_bytes(conv, (8, 1, 4, 4, 256), (3, 3, 256, 256)) < 2 * transformed
 
 
 def test_convolution_is_grouped_cross_correlation():
