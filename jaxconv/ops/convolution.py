@@ -1,10 +1,12 @@
 """Convolution: cuDNN through `lax` on accelerators, and rewrites of XLA's slow cases on CPU."""
 
 from functools import partial
+from math import prod
 
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxconv.ops import winograd
@@ -12,9 +14,9 @@ from jaxconv.ops.windows import (
     NO_PADDING,
     Padding,
     in_chunks,
+    output_size,
     pad_maps,
     take,
-    window_slices,
     window_table,
 )
 
@@ -85,12 +87,32 @@ def _space_to_depth(x: Array, kernel: Array, stride: int, padding: Padding) -> t
 def _unit_stride(x: Array, kernel: Array, padding: Padding) -> Array:
     if tile := winograd.best_tile(x, kernel, padding):
         return winograd.conv(x, kernel, padding, tile)
+    if x.shape[3] == 1:
+        return _in_blocks(x, kernel, padding)
     return _direct(x, kernel, padding)
+
+
+def _in_blocks(x: Array, kernel: Array, padding: Padding) -> Array:
+    """Each 2x2 block of outputs at once, since one band alone makes too thin a product."""
+    rows, columns = output_size(x, kernel.shape, padding)
+    shifted = [
+        jnp.pad(kernel, [(i, 1 - i), (j, 1 - j), (0, 0), (0, 0)]) for i, j in np.ndindex(2, 2)
+    ]
+    (top, bottom), (left, right) = padding
+    even = (top, bottom + rows % 2), (left, right + columns % 2)
+    y = _direct(*_space_to_depth(x, jnp.concatenate(shifted, 3), 2, even), NO_PADDING)
+    (n, height, width, _), outputs = y.shape, kernel.shape[3]
+    y = y.reshape(n, height, width, 2, 2, outputs).swapaxes(2, 3)
+    return y.reshape(n, 2 * height, 2 * width, outputs)[:, :rows, :columns]
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
 def _direct(x: Array, kernel: Array, padding: Padding) -> Array:
-    return _definition(x, kernel, padding)
+    """Patches that fit the cache multiply faster than XLA convolves."""
+    if not 0 < len(x) * _patch_bytes(x, kernel.shape, padding) <= PATCH_BYTES // 4:
+        return _definition(x, kernel, padding)
+    y = _patches(x, kernel.shape[:2], padding) @ kernel.reshape(-1, kernel.shape[3])
+    return y.reshape(len(x), *output_size(x, kernel.shape, padding), -1)
 
 
 def _forward(x: Array, kernel: Array, padding: Padding) -> tuple[Array, tuple[Array, Array]]:
@@ -103,27 +125,29 @@ def _backward(padding: Padding, saved: tuple[Array, Array], dy: Array) -> tuple[
     (top, bottom), (left, right) = padding
     full = ((height - 1 - top, height - 1 - bottom), (width - 1 - left, width - 1 - right))
     dx = _direct(dy, kernel[::-1, ::-1].swapaxes(2, 3), full)
-    return dx, _kernel_gradient(x, dy, height, width, padding)
+    return dx, _kernel_gradient(x, dy, kernel.shape, padding)
 
 
-def _kernel_gradient(x: Array, dy: Array, height: int, width: int, padding: Padding) -> Array:
+def _kernel_gradient(x: Array, dy: Array, shape: tuple[int, ...], padding: Padding) -> Array:
     """Patches times the cotangent, as one matrix product per chunk of images."""
-    channels, outputs = x.shape[3], dy.shape[3]
 
     def product(x: Array, dy: Array) -> tuple[None, Array]:
-        if channels < 8:  # too few to fill a vector, so copy along the rows of each band
-            planes = pad_maps(jnp.moveaxis(x, 3, 0).reshape(-1, *x.shape[1:3], 1), padding)
-            patches = jnp.concatenate(window_slices(planes, height, width))
-            patches = patches.reshape(height * width * channels, -1)
-        else:
-            table = window_table(x.shape, (height, width), 1, dy.shape[1:3], padding)
-            patches = take(x, table.T).reshape(table.shape[1], -1).T
-        wide = jnp.promote_types(x.dtype, jnp.float32)
-        return None, jnp.matmul(patches, dy.reshape(-1, outputs), preferred_element_type=wide)
+        patches, wide = _patches(x, shape[:2], padding), jnp.promote_types(x.dtype, jnp.float32)
+        return None, jnp.matmul(patches.T, dy.reshape(-1, shape[3]), preferred_element_type=wide)
 
-    patch_bytes = dy.shape[1] * dy.shape[2] * height * width * channels * x.itemsize
-    total = in_chunks(product, PATCH_BYTES // patch_bytes, x, dy)[1]
-    return total.reshape(height, width, channels, outputs).astype(x.dtype)
+    images = PATCH_BYTES // _patch_bytes(x, shape, padding)
+    return in_chunks(product, images, x, dy)[1].reshape(shape).astype(x.dtype)
+
+
+def _patches(x: Array, window: tuple[int, ...], padding: Padding) -> Array:
+    """A row for each place of the window."""
+    table = window_table(x.shape, window, 1, output_size(x, window, padding), padding)
+    return take(x, table.T).reshape(table.shape[1], -1)
+
+
+def _patch_bytes(x: Array, kernel_shape: tuple[int, ...], padding: Padding) -> int:
+    """Of one image."""
+    return prod(output_size(x, kernel_shape, padding)) * prod(kernel_shape[:3]) * x.itemsize
 
 
 _direct.defvjp(_forward, _backward)

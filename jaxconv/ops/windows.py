@@ -20,6 +20,12 @@ def pad_maps(x: Array, padding: Padding, value: float = 0) -> Array:
     return lax.pad(x, jnp.array(value, x.dtype), [(0, 0, 0), (*rows, 0), (*columns, 0), (0, 0, 0)])
 
 
+def output_size(x: Array, window: tuple[int, ...], padding: Padding) -> tuple[int, int]:
+    """At stride 1."""
+    rows, columns = (x.shape[1 + axis] + sum(padding[axis]) - window[axis] + 1 for axis in (0, 1))
+    return rows, columns
+
+
 def window_slices(x: Array, height: int, width: int, stride: int = 1) -> list[Array]:
     """For each place in a window, in row order, the values that all windows hold there."""
     spare_rows, spare_columns = x.shape[1] - height, x.shape[2] - width

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxconv.ops.windows import Padding, in_chunks, take, window_table, zero_after
+from jaxconv.ops.windows import Padding, in_chunks, output_size, take, window_table, zero_after
 
 CHUNK_BYTES = 64 << 20
 _POINTS = (0, 1, -1, 2, -0.5, 0.5, -2)  # more of them would cost float32 too much accuracy
@@ -23,7 +23,7 @@ def best_tile(x: Array, kernel: Array, padding: Padding) -> int:
     taps, width, inputs, outputs = kernel.shape
     if taps != width or x.dtype != jnp.float32:
         return 0
-    rows, columns = _output_size(x, taps, padding)
+    rows, columns = output_size(x, kernel.shape, padding)
 
     def cost(tile: int) -> float:
         if not tile:
@@ -42,7 +42,7 @@ def conv(x: Array, kernel: Array, padding: Padding, tile: int) -> Array:
 
 def _forward(x: Array, kernel: Array, padding: Padding, tile: int) -> tuple[Array, tuple]:
     a, g, b = _transforms(tile, len(kernel))
-    rows, columns = _output_size(x, len(kernel), padding)
+    rows, columns = output_size(x, kernel.shape, padding)
     grid = -(-rows // tile), -(-columns // tile)
     filters = _mix(g + zero_after(x), kernel.reshape(-1, *kernel.shape[2:]))
 
@@ -74,10 +74,6 @@ def _backward(padding: Padding, tile: int, saved: tuple, dy: Array) -> tuple[Arr
 
 
 conv.defvjp(_forward, _backward)
-
-
-def _output_size(x: Array, taps: int, padding: Padding) -> tuple[int, int]:
-    return x.shape[1] + sum(padding[0]) - taps + 1, x.shape[2] + sum(padding[1]) - taps + 1
 
 
 def _chunk_size(grid: tuple[int, int], filters: Array) -> int:

@@ -41,6 +41,14 @@ def test_convolution(seed, monkeypatch):
     check_against_definition(conv, x, kernel)
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_convolution_of_one_band(seed):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(3, *rng.integers(7, 18, 2), 1))
+    kernel = rng.normal(size=(*rng.integers(1, 8, 2), 1, 4))
+    check_against_definition(partial(ops.conv, padding=random_padding(rng, 3)), x, kernel)
+
+
 @pytest.mark.parametrize(("taps", "tile"), [(t, m) for t in (2, 3, 5, 7) for m in range(2, 10 - t)])
 def test_every_winograd_tile(taps, tile, monkeypatch):
     monkeypatch.setattr(winograd, "best_tile", lambda *_: tile)
