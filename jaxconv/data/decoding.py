@@ -9,7 +9,6 @@ from typing import Any, BinaryIO
 import numpy as np
 from PIL import ExifTags, Image
 
-from jaxconv.console import note
 from jaxconv.errors import reading
 
 MAX_PIXELS = 500_000_000  # the largest cameras have 200 million, or 400 with pixel shift
@@ -148,11 +147,10 @@ def _decode_tiff(file: BinaryIO, hints: Hints) -> Picture | None:
         pixels = _white(pixels) - pixels
     if alphas := [i - len(extras) for i, extra in enumerate(extras) if extra]:
         alpha = alphas[0]
-        if not pixels.shape[2] + alpha < hints.bands <= pixels.shape[2]:
-            if hints.side and (pixels[..., alpha] != _white(pixels)).mean() > 0.9:
-                _say_alpha_may_be_data()
-            colour = np.delete(pixels, alpha, 2)
-            pixels = _over_white(colour, pixels[..., [alpha]], premultiplied=extras[alpha] == 1)
+        is_wanted = pixels.shape[2] + alpha < hints.bands <= pixels.shape[2]
+        layers = np.delete(pixels, alpha, 2), pixels[..., [alpha]], extras[alpha] == 1
+        if not is_wanted and _is_transparency(*layers):
+            pixels = _over_white(*layers)
     return Picture(_upright(pixels, orientation), float(nodata) if nodata else None)
 
 
@@ -163,12 +161,10 @@ def _check_size(pixels: int) -> None:
         )
 
 
-@cache
-def _say_alpha_may_be_data() -> None:
-    note(
-        "A TIFF marks as transparency a band that is hardly anywhere opaque. If that band is a "
-        "measurement, name it: --bands red,green,blue,nir"
-    )
+def _is_transparency(colour: np.ndarray, alpha: np.ndarray, premultiplied: bool) -> bool:
+    """GDAL and tifffile mark any fourth band as alpha, near-infrared too."""
+    is_mask = ((alpha == 0) | (alpha == _white(alpha))).mean() >= 0.5
+    return bool(is_mask or (premultiplied and (colour <= alpha).all()))
 
 
 def _white(pixels: np.ndarray) -> int:

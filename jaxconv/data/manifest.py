@@ -11,7 +11,7 @@ import PIL
 from jaxconv.console import note
 from jaxconv.files import cache_folder
 
-DECODER_VERSION = f"1 {PIL.__version__}"
+DECODER_VERSION = f"2 {PIL.__version__}"
 """Part of every cache key. Raise the number when a file would decode to other pixels."""
 
 
