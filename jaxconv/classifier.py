@@ -33,6 +33,7 @@ class Classifier:
 
     Attributes:
         trained_on: an 8-byte digest of each training image, so that evaluation can tell them.
+        devices: those that it predicts on; by default all of this process.
     """
 
     model: nn.Module
@@ -40,6 +41,7 @@ class Classifier:
     preprocessing: Preprocessing
     classes: list[str]
     trained_on: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
+    devices: Sequence[jax.Device] = field(default=(), kw_only=True)
 
     def __repr__(self) -> str:
         return f"Classifier({len(self.classes)} classes, input {self.preprocessing.input_shape})"
@@ -83,7 +85,7 @@ class Classifier:
 
     @cached_property
     def _layout(self) -> Layout:
-        return Layout.create("data", self.model, jax.local_devices())
+        return Layout.create("data", self.model, self.devices or jax.local_devices())
 
     @cached_property
     def _placed(self) -> Variables:

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from json import dumps
 from typing import Annotated, Literal
 
@@ -34,9 +35,9 @@ def main(
     check_positive(top_k=top_k, devices=devices, batch_size=batch_size)
     if len(paths) < 2:
         raise UserError("give a model and then a data set: jaxconv evaluate runs/photos photos/")
-    find_devices(devices)
+    chosen = find_devices(devices)
     result = jaxconv.evaluate(
-        paths[:-1],
+        [replace(jaxconv.load(path), devices=chosen) for path in paths[:-1]],
         paths[-1],
         split=split,
         crops=crops,

@@ -1,4 +1,5 @@
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Literal
@@ -43,8 +44,8 @@ def main(
         raise UserError(f"--out {out}: give the name of a .csv file")
     if out and out.exists() and out.read_bytes()[:22] not in (b"", b"file,class,probability"):
         raise UserError(f"{out} is already there and holds no predictions: give another name")
-    find_devices(devices)
-    images, classifier = open_inputs(paths), jaxconv.load(model)
+    images, chosen = open_inputs(paths), find_devices(devices)
+    classifier = replace(jaxconv.load(model), devices=chosen)
     if skip_unreadable:
         images = Subset(images, readable(images, classifier.preprocessing.canvas))
 

@@ -155,5 +155,4 @@ class Subset(Images):
 def file_stamp(path: str | Path) -> str:
     """The change time catches a file that was replaced by one of the same size and date."""
     status = os.stat(path)
-    where = path if str(path).startswith("/") else os.path.abspath(path)
-    return f"{where} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}\n"
+    return f"{os.path.abspath(path)} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}\n"

@@ -143,13 +143,8 @@ class TrainConfig(CommonConfig):
     def __post_init__(self) -> None:
         for name in ("image_size", "resize"):
             object.__setattr__(self, name, _as_size(name, getattr(self, name)))
-        for name in (
-            "cache_dir",
-            "cache_size",
-            "weights",
-            "solver",
-        ):  # a Path, or a number of bytes
-            if (value := getattr(self, name)) is not None:
+        for name in ("cache_dir", "cache_size", "weights", "solver"):
+            if (value := getattr(self, name)) is not None:  # a Path, or a number of bytes
                 object.__setattr__(self, name, str(value))
         _as_bytes(self.cache_size)
         for field in fields(self):
@@ -174,15 +169,8 @@ class TrainConfig(CommonConfig):
         if self.steps or self.epochs:
             defaults = {k: v for k, v in defaults.items() if k not in ("steps", "epochs")}
         if self.augment is False:
-            off = {
-                "mirror": False,
-                "flip": False,
-                "shift": 0.0,
-                "zoom": 0.0,
-                "shear": 0.0,
-                "lighting": 0.0,
-            }
-            defaults = defaults | {name: value for name, value in off.items() if name in defaults}
+            changes = {"mirror", "flip", "shift", "zoom", "shear", "lighting"}
+            defaults = {k: type(v)(0) if k in changes else v for k, v in defaults.items()}
         untouched = {f.name for f in fields(self) if getattr(self, f.name) == f.default}
         return replace(self, **{k: v for k, v in defaults.items() if k in untouched})
 
@@ -196,17 +184,9 @@ class TrainConfig(CommonConfig):
 
 
 _MAY_BE_ZERO = {
-    *(
-        "process_id",
-        "seed",
-        "momentum",
-        "weight_decay",
-        "l1",
-        "clip",
-        "label_smoothing",
-        "warmup_steps",
-    ),
-    *("gamma", "power", "max_drops", "shift", "zoom", "shear", "rotation", "lighting"),
+    *("process_id", "seed", "momentum", "weight_decay", "l1", "clip", "label_smoothing"),
+    *("warmup_steps", "gamma", "power", "max_drops"),
+    *("shift", "zoom", "shear", "rotation", "lighting"),
 }
 _BELOW = {"momentum": 1, "label_smoothing": 1, "holdout": 1, "shift": 1, "shear": 90, "seed": 2**31}
 

@@ -18,9 +18,11 @@ from jaxconv.training.config import TrainConfig
 
 @dataclass(frozen=True, eq=False)
 class Examples:
-    """Attributes:
-    records: the survey of the images that are trained on, from which all statistics come.
-    identity: what must not change while a run is under way.
+    """The splits that a run uses.
+
+    Attributes:
+        records: the survey of the images that are trained on, from which all statistics come.
+        identity: what must not change while a run is under way.
     """
 
     classes: list[str]

@@ -26,9 +26,11 @@ Dispatches = Generator[tuple[int, Advance], None, None]
 
 @dataclass(eq=False)
 class Feed:
-    """Attributes:
-    resident: keep all examples on the devices, and take many steps in one dispatch.
-    waited: seconds spent waiting for a batch, after the first.
+    """One run's examples, and the launches that consume them.
+
+    Attributes:
+        resident: keep all examples on the devices, and take many steps in one dispatch.
+        waited: seconds spent waiting for a batch, after the first.
     """
 
     learner: Learner

@@ -2,20 +2,17 @@
 
 import json
 import os
-import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, replace
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any, Self
 
-import jax
 import numpy as np
 from filelock import FileLock, Timeout
 
-from jaxconv.classifier import describe
-from jaxconv.errors import UserError
-from jaxconv.files import check_unused, naming, read_json, write_json
+from jaxconv.errors import UserError, reading
+from jaxconv.files import check_unused, naming, read_json, replacing, write_json
 from jaxconv.parallel.processes import barrier, is_chief
 from jaxconv.training.config import TrainConfig, flag
 from jaxconv.training.job import Job
@@ -69,7 +66,7 @@ class RunFolder:
         """Also refuses a job that is not the one that this folder was started with."""
         if not self.stored:
             return False
-        stored, now = self.stored, json.loads(json.dumps(_identity(job)))
+        stored, now = self.stored, json.loads(json.dumps(job.identity))
         for key in ("data", "network", "weights"):
             if stored[key] != now[key]:
                 change = _difference(stored[key], now[key], key)
@@ -96,9 +93,27 @@ class RunFolder:
         if self._read() != self.stored:
             raise UserError(f"another run has started in {self.path}: give another --out")
         self.summary.unlink(missing_ok=True)
+        if not self.stored:  # they are of a start that left nothing else
+            self.drop_kept()
         write_json(
-            self.config, {"asked": asdict(asked), "settings": asdict(job.config), **_identity(job)}
+            self.config, {"asked": asdict(asked), "settings": asdict(job.config), **job.identity}
         )
+
+    def kept(self, name: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
+        """An array that follows from what the run was started with, made once for all restarts."""
+        path = self.path / f".kept-{name}.npz"
+        if path.exists():
+            with reading(path, "saved work; delete it"), np.load(path) as stored:
+                return stored["array"]  # type: ignore[no-any-return]
+        array = compute()
+        if is_chief():
+            with replacing(path) as partial, partial.open("wb") as file:
+                np.savez(file, array=array)
+        return array
+
+    def drop_kept(self) -> None:
+        for path in self.path.glob(".kept-*.npz"):
+            path.unlink()
 
     def rewind_metrics(self, length: int) -> None:
         """Drop the rows after a checkpoint: the steps that follow it will be taken again."""
@@ -139,12 +154,6 @@ class RunFolder:
             raise UserError(
                 f"another run is using {self.path}: wait for it, or give another --out"
             ) from None
-
-
-def _identity(job: Job) -> dict[str, Any]:
-    arrays = jax.tree.leaves(job.pretrained)
-    weights = sum(zlib.crc32(np.ascontiguousarray(array).data) for array in arrays)
-    return {"data": job.examples.identity, "network": describe(job.model), "weights": weights}
 
 
 def _difference(old: Any, new: Any, where: str) -> str:

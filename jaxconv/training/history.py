@@ -6,10 +6,12 @@ from typing import Any
 
 @dataclass
 class History:
-    """Attributes:
-    stale, stale_at_rate: validations since the best one, and since it or the last drop.
-    metrics_bytes: the length of metrics.jsonl when the checkpoint was saved.
-    timed_images, timed_seconds: the work of the loop, without each start's compilation.
+    """The counters of validation, plateaus and time.
+
+    Attributes:
+        stale, stale_at_rate: validations since the best one, and since it or the last drop.
+        metrics_bytes: the length of metrics.jsonl when the checkpoint was saved.
+        timed_images, timed_seconds: the work of the loop, without each start's compilation.
     """
 
     step: int = 0

@@ -1,13 +1,16 @@
 """A model, a data set and settings, with every open choice made."""
 
 import glob
+import zlib
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import flax.linen as nn
+import jax
 import numpy as np
 
-from jaxconv.classifier import Classifier
+from jaxconv.classifier import Classifier, describe
 from jaxconv.console import note
 from jaxconv.data import Dataset
 from jaxconv.data.augmentation import Augmentation
@@ -53,6 +56,13 @@ class Job:
     rate_rules: tuple[str, ...]
     pretrained: Variables | None
     trunk: Trunk | None
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """What must be the same when a run is resumed, beside the settings."""
+        arrays = jax.tree.leaves(self.pretrained)
+        weights = sum(zlib.crc32(np.ascontiguousarray(array).data) for array in arrays)
+        return {"data": self.examples.identity, "network": describe(self.model), "weights": weights}
 
     @property
     def training_preprocessing(self) -> Preprocessing:

@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import dataclass
 from math import isfinite
 from typing import Any
 
@@ -25,31 +26,22 @@ from jaxconv.training.step import Learner, State, variables_of
 CHANCE_CHECKED_AT = 500
 
 
+@dataclass(eq=False)
 class Loop:
+    learner: Learner
+    folder: RunFolder
+    checkpoints: Checkpoints
+    history: History
     feed: Feed
     validate: Callable[[Variables], Evaluation] | None
 
-    def __init__(self, learner: Learner, folder: RunFolder) -> None:
-        self.learner, self.config, self.folder = learner, learner.config, folder
-        self.checkpoints = Checkpoints(folder.checkpoints)
-        self.history, self.agreed_signal = History(), 0
+    def __post_init__(self) -> None:
+        self.config, self.agreed_signal = self.learner.config, 0
         self.unread: deque[tuple[int, int, Tree]] = deque()
         self.recent_losses: deque[float] = deque(maxlen=50)
 
-    def resume(self) -> State | None:
-        """The state of the latest sound checkpoint, if there is one."""
-        state = None
-        if found := self.checkpoints.restore_latest(self.learner.abstract_state()):
-            state, self.history = found
-            note(f"Resuming at step {self.history.step:,} of {self.config.steps:,}")
-        self.folder.rewind_metrics(self.history.metrics_bytes)
-        return state
-
-    def run(
-        self, state: State, feed: Feed, validate: Callable[[Variables], Evaluation] | None
-    ) -> Variables:
+    def run(self, state: State) -> Variables:
         """Train to the end, and give the last variables, or the best with early stopping."""
-        self.feed, self.validate = feed, validate
         history, config = self.history, self.config
         if not history.stopped_early(config):
             state = self._train(state)

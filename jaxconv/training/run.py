@@ -18,13 +18,13 @@ from jaxconv.data.batches import training_batch
 from jaxconv.data.loader import Loader
 from jaxconv.errors import UserError
 from jaxconv.evaluation import report
-from jaxconv.evaluation.metrics import Evaluation, headline
+from jaxconv.evaluation.metrics import headline
+from jaxconv.evaluation.scoring import score
 from jaxconv.files import read_json, replacing, write_json
-from jaxconv.inference import log_probabilities_of, outputs_of, stream
 from jaxconv.models.calling import Variables
 from jaxconv.parallel.devices import is_out_of_memory
-from jaxconv.parallel.layout import Layout
 from jaxconv.parallel.processes import barrier, is_chief
+from jaxconv.training.checkpoints import Checkpoints
 from jaxconv.training.config import TrainConfig
 from jaxconv.training.folder import RunFolder
 from jaxconv.training.history import History
@@ -82,10 +82,14 @@ def _train(job: Job, folder: RunFolder, asked: TrainConfig) -> tuple[Variables, 
     )
     changes = [name for name, value in vars(job.augmentation).items() if np.any(value)]
     note(f"Augmentation: {', '.join(changes) or 'none'}")
-    loop = Loop(learner, folder)
-    state = loop.resume() or learner.initial_state(job.pretrained)
-    feed, validate = supplies(job, learner, variables_of(state))
-    return job.layout.to_host(loop.run(state, feed, validate)), loop.history
+    checkpoints = Checkpoints(folder.checkpoints)
+    if resumed := checkpoints.restore_latest(learner.abstract_state()):
+        note(f"Resuming at step {resumed[1].step:,} of {config.steps:,}")
+    state, history = resumed or (learner.initial_state(job.pretrained), History())
+    folder.rewind_metrics(history.metrics_bytes)
+    feed, validate = supplies(job, learner, variables_of(state), folder)
+    loop = Loop(learner, folder, checkpoints, history, feed, validate)
+    return job.layout.to_host(loop.run(state)), history
 
 
 def _finish(job: Job, folder: RunFolder, variables: Variables, history: History) -> None:
@@ -96,18 +100,12 @@ def _finish(job: Job, folder: RunFolder, variables: Variables, history: History)
         job.preprocessing,
         examples.classes,
         np.unique(examples.records["digest"]),
+        devices=list(job.layout.mesh.devices.flat),
     )
     if is_chief():
         classifier.save(folder.model)
     name, split = examples.scored
-    layout = Layout.create("data", job.model, list(job.layout.mesh.devices.flat))
-    forward = layout.launch_forward(
-        log_probabilities_of(outputs_of(layout, job.preprocessing), config.crops)
-    )
-    batches = stream(
-        forward, layout.place(variables), Loader(split.images, job.preprocessing), layout
-    )
-    evaluation = Evaluation.of(batches, split.labels, examples.classes, name)
+    evaluation = score([classifier], split, name, config.crops)
     if not is_chief():
         return
     page = report.render(
@@ -126,6 +124,7 @@ def _finish(job: Job, folder: RunFolder, variables: Variables, history: History)
     note(f"{history.images_per_second:,.0f} images/s, waiting for input {waiting:.0%} of the time")
     if waiting > 0.2 and history.timed_seconds > 10:
         note("To wait less, raise --cache-size, or give --cache-dir on a fast disk, or more cores")
+    folder.drop_kept()
     # Last of all: a run that has a summary is finished.
     write_json(folder.summary, evaluation.summary() | totals | {"crops": config.crops})
 

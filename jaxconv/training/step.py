@@ -29,9 +29,11 @@ State = dict[str, Any]
 
 @dataclass(frozen=True, eq=False)
 class Learner:
-    """Attributes:
-    shape: of one input of the network.
-    to_inputs: makes the network's inputs from a key for each example and the loaded examples.
+    """A network in its layout, with the rule that updates it.
+
+    Attributes:
+        shape: of one input of the network.
+        to_inputs: makes the network's inputs from a key for each example and the loaded examples.
     """
 
     model: nn.Module

@@ -11,6 +11,7 @@ from jaxconv.data.loader import Loader, Ready
 from jaxconv.evaluation.metrics import Evaluation
 from jaxconv.models.calling import Variables
 from jaxconv.training.feed import Feed
+from jaxconv.training.folder import RunFolder
 from jaxconv.training.frozen import pick_view
 from jaxconv.training.job import Job
 from jaxconv.training.step import Learner
@@ -19,15 +20,14 @@ RESIDENT_BYTES = 256 * 10**6
 
 
 def learner_for(job: Job) -> Learner:
-    layout, to_inputs = job.layout, partial(job.augmentation, job.training_preprocessing)
-    if job.trunk:
-        layout, to_inputs = job.trunk.after(layout), partial(pick_view)
+    layout = job.trunk.after(job.layout) if job.trunk else job.layout
+    to_inputs = pick_view if job.trunk else partial(job.augmentation, job.training_preprocessing)
     config, shape = replace(job.config, lr_mult=job.rate_rules), job.preprocessing.input_shape
     return Learner(job.model, layout, config, shape, to_inputs, job.class_weights)
 
 
 def supplies(
-    job: Job, learner: Learner, variables: Variables
+    job: Job, learner: Learner, variables: Variables, folder: RunFolder
 ) -> tuple[Feed, Callable[[Variables], Evaluation] | None]:
     """The feed of training batches, and the function that validates if there is data for it."""
     config, splits, layout = job.config, job.examples.splits, learner.layout
@@ -38,9 +38,8 @@ def supplies(
     if job.trunk:
         for name, loader in images.items():
             mirror = config.mirror and name == "train"
-            loaders[name] = Ready(
-                job.trunk.outputs(job.layout, variables, loader, mirror, config.precision)
-            )
+            arguments = job.layout, variables, loader, mirror, config.precision
+            loaders[name] = Ready(folder.kept(name, partial(job.trunk.outputs, *arguments)))
         outputs = lambda variables, views, _: layout.model.apply(variables, views[:, 0])  # noqa: E731
     forward = layout.launch_forward(inference.log_probabilities_of(outputs))
 

@@ -8,6 +8,7 @@ from PIL import Image
 
 import jaxconv
 from jaxconv.cli.main import COMMANDS, main
+from jaxconv.parallel.layout import Layout
 from tests.helpers import assert_close, blobs, run_python, write_folders
 
 NAMES = ("=1+1", "<b>", "[red]猫")
@@ -32,6 +33,19 @@ def test_evaluate_scores_what_was_held_out(trained, command):
     assert (figures["count"], figures["top1"]) == (summary["count"], summary["top1"])
     assert (figures["count"], len(figures["top_k"])) == (24, 3)
     assert all(name in command("evaluate", *trained) for name in NAMES)
+
+
+def test_scoring_keeps_to_the_devices_asked_for(trained, command, monkeypatch):
+    sizes, create = [], Layout.create
+
+    def counted(name, model, devices):
+        sizes.append(len(devices))
+        return create(name, model, devices)
+
+    monkeypatch.setattr(Layout, "create", counted)
+    for name in ("evaluate", "predict"):
+        command(name, *trained, "--devices", 2)
+    assert sizes == [2, 2]
 
 
 def test_predict_in_a_fresh_process_gives_evaluates_accuracy(trained, command, tmp_path):

@@ -12,6 +12,7 @@ from jaxconv.data.images import Arrays
 from jaxconv.evaluation import dense
 from jaxconv.models import ConvNet
 from jaxconv.models.layers import Conv, Dense, MaxPool, ReLU
+from jaxconv.training.checkpoints import Checkpoints
 from jaxconv.training.frozen import Trunk
 from jaxconv.training.job import prepare
 from jaxconv.training.supplies import learner_for
@@ -52,6 +53,27 @@ def test_frozen_layers_stay_and_computing_them_once_changes_nothing(tmp_path, mo
         ).max()
         > 1e-4
     )
+
+
+def test_a_restart_reads_the_frozen_outputs_of_its_own_run_only(tmp_path, monkeypatch):
+    config = replace(CONFIG, checkpoint_every=4)
+    unbroken, save = jaxconv.fit(SOURCE, DATA, config), Checkpoints.save
+
+    def fail_at(step, data):
+        def failing(self, state, history):
+            if history.step == step:
+                raise OSError("stopped")
+            save(self, state, history)
+
+        with monkeypatch.context() as patch, pytest.raises(OSError, match="stopped"):
+            patch.setattr(Checkpoints, "save", failing)
+            jaxconv.fit(SOURCE, data, config, tmp_path)
+
+    fail_at(4, (255 - DATA[0], DATA[1]))
+    fail_at(8, DATA)
+    monkeypatch.setattr(Trunk, "outputs", lambda *_: pytest.fail("computed again"))
+    assert_identical(jaxconv.fit(SOURCE, DATA, config, tmp_path).variables, unbroken.variables)
+    assert not list(tmp_path.glob("*.npz"))
 
 
 def test_frozen_layers_have_no_momentum_and_the_new_head_a_higher_rate():
