@@ -32,7 +32,7 @@ def main(
         images: How many to use.
         out: For input.json and input.png.
     """
-    from jaxconv.evaluation.plots import panels
+    from jaxconv.evaluation.plots import draw_bars, panels
 
     with tempfile.TemporaryDirectory() as scratch:
         root = data or _generated(Path(scratch), images)
@@ -63,11 +63,7 @@ def main(
         [(x, f"{rates[x]:,.0f}", ratio(sides[x]["ratio"])) for x in sides],
     )
     figure, (axes,) = panels(1, (7, 2.2))
-    axes.bar_label(
-        axes.barh(list(rates), rates.values(), color=["0.7", *["C0"] * 3]), fmt=" {:,.0f}"
-    )
-    axes.set(title="Images per second", xticks=[], xmargin=0.12)
-    axes.invert_yaxis()
+    draw_bars(axes, rates, "{:,.0f}", "Images per second", color=["0.7", *["C0"] * 3])
     figure.savefig(out / "input.png")
 
 

@@ -112,15 +112,13 @@ def show(results: list[dict[str, Any]]) -> None:
 
 
 def plot(results: list[dict[str, Any]], path: Path) -> None:
-    from jaxconv.evaluation.plots import panels
+    from jaxconv.evaluation.plots import draw_bars, panels
 
     figure, axes = panels(1, (7, 1.9 * len(results)), rows=len(results))
     for panel, result in zip(axes, results, strict=True):
         times = {name: 1000 * side["seconds"] for name, side in result["sides"].items()}
         colours = ["C0" if name == "jaxconv" else "0.7" for name in times]
-        panel.bar_label(panel.barh(list(times), times.values(), color=colours), fmt=" {:,.1f}")
-        panel.set(title=f"{result['case']}: milliseconds", xticks=[], xmargin=0.12)
-        panel.invert_yaxis()
+        draw_bars(panel, times, "{:,.1f}", f"{result['case']}: milliseconds", color=colours)
     figure.savefig(path)
 
 

@@ -56,9 +56,7 @@ def conclude(out: Path, rows: Sequence[Row], chart: str | None = "top-1") -> Non
         write_csv(file, [header, *cells])
     if chart:
         figure, (axes,) = plots.panels(1, (7, 0.9 + 0.35 * len(rows)))
-        bars = axes.barh([str(row[0]) for row in cells], [row[chart] for row in rows])
-        axes.bar_label(bars, fmt=" {:.2%}")
-        axes.set(title=f"{chart} accuracy", xlim=(0, 1.12), xticks=[])
-        axes.invert_yaxis()
+        shares = {row[header[0]]: row[chart] for row in rows}
+        plots.draw_bars(axes, shares, "{:.2%}", f"{chart} accuracy")
         figure.savefig(out / "results.png")
     print(f"The table, the plots and each run's report are in {out}")

@@ -1,6 +1,6 @@
 """Figures, made without pyplot so that no window opens and no global state changes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -71,6 +71,14 @@ def draw_confusion(axes: Any, confusion: np.ndarray, classes: Sequence[str], tit
     axes.set_xticks(range(len(classes)), classes, rotation=90, size=7, parse_math=False)
     axes.set_yticks(range(len(classes)), classes, size=7, parse_math=False)
     axes.set_title(title, size=9)
+
+
+def draw_bars(axes: Any, values: Mapping[str, float], form: str, title: str, **style: Any) -> None:
+    """From the top down, each with its value in the format `form`."""
+    axes.bar_label(axes.barh(list(values), values.values(), **style), fmt=form, padding=3)
+    axes.set(title=title, xticks=[], xmargin=0.14)
+    axes.spines["bottom"].set_visible(False)
+    axes.invert_yaxis()
 
 
 def draw_picture(axes: Any, pixels: np.ndarray, title: str = "") -> None:
