@@ -75,6 +75,7 @@ def accuracy_curves(rows: list[dict[str, Any]]) -> Any:
             [row["epsilon"] for row in rows], [row[method] for row in rows], "o-", label=method
         )
     axes.set(xlabel="largest change, in levels of 255", ylabel="accuracy", ylim=(-0.02, 1.02))
+    axes.yaxis.set_major_formatter("{x:.0%}")
     axes.legend(frameon=False)
     return figure
 

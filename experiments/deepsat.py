@@ -3,7 +3,7 @@
 import time
 import zlib
 from collections.abc import Callable
-from functools import cache
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from experiments.study import conclude, required, summary_of, usable
 from jaxconv import TrainConfig, UserError
 from jaxconv.analysis import trees
 from jaxconv.cli.running import run_command
+from jaxconv.data import Split
 from jaxconv.data.batches import in_order
 from jaxconv.data.loader import Loader
 from jaxconv.errors import check_positive, needs_extra
@@ -55,27 +56,21 @@ def main(
     # Kept scores belong to the data and settings that the CNN's run records.
     tag = f"{zlib.crc32((out / 'cnn/config.json').read_bytes()):08x}"
 
-    @cache
-    def pixels(part: str) -> np.ndarray:
-        load, canvas = (
-            Loader(dataset.splits[part].images, cnn.preprocessing),
-            cnn.preprocessing.canvas,
-        )
-        flat = np.empty((len(load), np.prod(canvas.shape)), canvas.depth)
+    def pixels(split: Split, depth: str = cnn.preprocessing.canvas.depth) -> np.ndarray:
+        load = Loader(split.images, cnn.preprocessing)
+        flat = np.empty((len(load), np.prod(cnn.preprocessing.canvas.shape)), depth)
         for rows in in_order(len(load), 1024):
             flat[rows] = load(rows).reshape(len(rows), -1)
         return flat
 
     def forest() -> np.ndarray:
         model = forests.RandomForestClassifier(forest_size, n_jobs=-1, random_state=config.seed)
-        votes = model.fit(pixels("train"), train.labels).predict_proba(pixels(dataset.scored))
-        return np.log(votes.clip(1e-6))
+        model.fit(pixels(train, "float32"), train.labels)  # it would copy any other type
+        return np.log(model.predict_proba(pixels(test)).clip(1e-6))
 
     def on_pixels() -> np.ndarray:
-        booster = trees.grow(
-            (pixels("train"), train.labels), len(classes), pixel_rounds, max_bin=16
-        )
-        return trees.log_probabilities(booster, pixels(dataset.scored))
+        booster = trees.grow((pixels(train), train.labels), len(classes), pixel_rounds, max_bin=16)
+        return trees.log_probabilities(booster, pixels(test))
 
     def on_features() -> np.ndarray:
         boosted = jaxconv.boost(cnn, dataset, rounds=feature_rounds, seed=config.seed)
@@ -94,8 +89,10 @@ def main(
     for panel, (name, (scores, seconds)) in zip(axes, found.items(), strict=True):
         result = Evaluation.of([scores], test.labels, classes, dataset.scored)
         plots.draw_confusion(panel, result.confusion, classes, f"{name}: {result.top(1):.1%}")
-        recalls = {f"recall: {x['class']}": x["recall"] for x in result.per_class() if x["count"]}
-        rows.append({"model": name, "top-1": result.top(1), "seconds": seconds, **recalls})
+        row = {"model": name, "top-1": result.top(1), "seconds": seconds}
+        for kind, x in product(("recall", "precision"), result.per_class()):
+            row[f"{kind}: {x['class']}"] = "" if x[kind] is None else x[kind]
+        rows.append(row)
     figure.savefig(out / "confusion.png")
     conclude(out, rows)
 

@@ -28,7 +28,14 @@ CAFFE: dict[str, Any] = {
     "normalize": "unit",
     "augment": False,
 }
-MODERN: dict[str, Any] = {"epochs": 5, "batch_size": 64, "lr": 4e-3, "label_smoothing": 0.1}
+MODERN: dict[str, Any] = {
+    "epochs": 6,
+    "batch_size": 64,
+    "lr": 4e-3,
+    "label_smoothing": 0.1,
+    "rotation": 10.0,
+    "zoom": 0.1,
+}
 MODERN_NET = SmallCNN(blocks=3, depth=2, filters=(16, 32, 64), dropout=0.1)
 Variant = Literal["grey", "colour", "copies", "same-digit", "modern"]
 

@@ -12,6 +12,9 @@ from jaxconv.data.survey import without_unreadable
 from jaxconv.errors import UserError
 from jaxconv.evaluation import plots
 
+MOST_COLUMNS = 7
+"""A wider table is printed on its side."""
+
 Row = dict[str, Any]
 """Floats are accuracies, as fractions."""
 
@@ -50,7 +53,10 @@ def conclude(out: Path, rows: Sequence[Row], chart: str | None = "top-1") -> Non
     """Print the rows, and write results.csv, and results.png with a bar for each row's `chart`."""
     header = list({column: None for row in rows for column in row})
     cells = [[row.get(column, "") for column in header] for row in rows]
-    print_table(header, [[f"{x:.2%}" if isinstance(x, float) else x for x in row] for row in cells])
+    shown = [header, *([f"{x:.2%}" if isinstance(x, float) else x for x in row] for row in cells)]
+    if len(header) > MOST_COLUMNS:
+        shown = [*map(list, zip(*shown, strict=True))]
+    print_table(shown[0], shown[1:])
     out.mkdir(parents=True, exist_ok=True)
     with (out / "results.csv").open("w", encoding="utf-8", newline="") as file:
         write_csv(file, [header, *cells])

@@ -70,6 +70,8 @@ def draw_confusion(axes: Any, confusion: np.ndarray, classes: Sequence[str], tit
         )
     axes.set_xticks(range(len(classes)), classes, rotation=90, size=7, parse_math=False)
     axes.set_yticks(range(len(classes)), classes, size=7, parse_math=False)
+    axes.set_xlabel("predicted class, % of the row", size=8)
+    axes.set_ylabel("true class", size=8)
     axes.set_title(title, size=9)
 
 
