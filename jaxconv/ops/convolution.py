@@ -35,7 +35,7 @@ def conv(
     chex.assert_rank([x, kernel], 4)
     chex.assert_axis_dimension(x, 3, kernel.shape[2] * groups)
     definition = partial(_definition, stride=stride, padding=padding, groups=groups)
-    if plain:
+    if plain or not x.size:
         return definition(x, kernel)
     on_cpu = partial(_by_group, stride=stride, padding=padding, groups=groups)
     return lax.platform_dependent(x, kernel, cpu=on_cpu, default=definition)
@@ -109,7 +109,7 @@ def _in_blocks(x: Array, kernel: Array, padding: Padding) -> Array:
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
 def _direct(x: Array, kernel: Array, padding: Padding) -> Array:
     """Patches that fit the cache multiply faster than XLA convolves."""
-    if not 0 < len(x) * _patch_bytes(x, kernel.shape, padding) <= PATCH_BYTES // 4:
+    if len(x) * _patch_bytes(x, kernel.shape, padding) > PATCH_BYTES // 4:
         return _definition(x, kernel, padding)
     y = _patches(x, kernel.shape[:2], padding) @ kernel.reshape(-1, kernel.shape[3])
     return y.reshape(len(x), *output_size(x, kernel.shape, padding), -1)

@@ -21,7 +21,9 @@ def max_pool(
     def on_cpu(x: Array) -> Array:
         return _max_of_slices(x, x.shape[1:3], size, stride, padding)
 
-    return definition(x) if plain else lax.platform_dependent(x, cpu=on_cpu, default=definition)
+    if plain or not x.size:
+        return definition(x)
+    return lax.platform_dependent(x, cpu=on_cpu, default=definition)
 
 
 def avg_pool(x: Array, size: int, stride: int, padding: Padding = NO_PADDING) -> Array:

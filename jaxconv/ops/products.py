@@ -11,7 +11,7 @@ from jaxconv.ops.windows import materialized
 
 def dense(x: Array, kernel: Array, plain: bool = False) -> Array:
     """(batch, inputs) times (inputs, outputs)."""
-    if plain:
+    if plain or not x.size:
         return x @ kernel
     return lax.platform_dependent(x, kernel, cpu=_on_cpu, default=jnp.matmul)
 

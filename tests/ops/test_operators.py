@@ -82,6 +82,15 @@ def test_nan_reaches_the_output_and_nothing_else_changes():
     assert_close(y[1], np.full((6, 6, 1), 9))
 
 
+def test_an_empty_batch_has_zero_gradients():
+    def total(kernel, weights):
+        maps = ops.max_pool(ops.conv(jnp.ones((0, 6, 6, 1)), kernel), 2, 2)
+        return ops.dense(maps.reshape(0, 8), weights).sum()
+
+    gradients = jax.grad(total, (0, 1))(jnp.ones((3, 3, 1, 2)), jnp.ones((8, 3)))
+    assert not any(gradient.any() for gradient in gradients)
+
+
 def temporary_bytes(function, *shapes):
     inputs = [jax.ShapeDtypeStruct(shape, "f4") for shape in shapes]
     with jax.default_device(jax.devices("cpu")[0]):
