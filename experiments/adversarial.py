@@ -37,7 +37,10 @@ def main(
         images: How many held-out images to attack.
     """
     check_positive(images=images, epsilons=len(epsilons))
+    if not 0 <= min(epsilons) <= max(epsilons) <= 255:
+        raise jaxconv.UserError("--epsilons are from 0 to 255 pixel levels")
     dataset = jaxconv.data.open_dataset(data) if data else jaxconv.data.digits()
+    dataset.check_outside(out)
     if model is None:
         jaxconv.fit("lenet", dataset, config.with_defaults(steps=1000), out / "lenet")
     attacker = Attacker(classifier := jaxconv.load(model or out / "lenet"))

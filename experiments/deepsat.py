@@ -44,6 +44,8 @@ def main(
     check_positive(
         forest_size=forest_size, pixel_rounds=pixel_rounds, feature_rounds=feature_rounds
     )
+    if config.folds:
+        raise UserError("the four classifiers share one split: leave out --folds")
     dataset = jaxconv.data.open_dataset(
         required(data, "SAT-6, by Basu et al.: 'DeepSat' on Kaggle")
     )
@@ -80,7 +82,7 @@ def main(
         "random forest": kept(out / f"forest-{forest_size}-{tag}.npz", forest),
         "XGBoost on pixels": kept(out / f"pixels-{pixel_rounds}-{tag}.npz", on_pixels),
         "CNN": (
-            np.concatenate(list(cnn.log_probabilities(test.images))),
+            np.concatenate(list(cnn.log_probabilities(test.images, config.crops or 1))),
             summary_of(out / "cnn")["seconds"],
         ),
         "XGBoost on CNN features": kept(out / f"features-{feature_rounds}-{tag}.npz", on_features),

@@ -70,13 +70,15 @@ def main(
     if "caffenet-tuned" in runs and not caffenet_weights:
         print("Leaving out caffenet-tuned: give --caffenet-weights from Caffe's model zoo")
         runs = tuple(name for name in runs if name != "caffenet-tuned")
+    if not runs:
+        raise jaxconv.UserError("none of --runs is left to train")
     rows = []
     results: dict[str, Evaluation] = {}
     for name in runs:
         model, recipe = plans[name]
         classifier = jaxconv.fit(model, dataset, config.with_defaults(**recipe), out / name)
         seen = usable(dataset, classifier, config)
-        result = results[name] = jaxconv.evaluate(classifier, seen)
+        result = results[name] = jaxconv.evaluate(classifier, seen, crops=config.crops or 1)
         tops = {f"top-{k}": result.top(k) for k in range(1, 6)}
         rows.append({"run": name, **tops, "seconds": summary_of(out / name)["seconds"]})
         mean_bands(classifier, seen.splits["train"]).savefig(out / f"{name}-mean.png")

@@ -4,10 +4,11 @@ from pathlib import Path
 from typing import Any
 
 import jaxconv
-from experiments.study import conclude, metrics_of, required, summary_of
+from experiments.study import conclude, required, summary_of
 from jaxconv import TrainConfig
 from jaxconv.cli.running import run_command
 from jaxconv.models import SmallCNN
+from jaxconv.training.folder import RunFolder
 
 CASES = {  # blocks, filters, epochs
     1: (3, 32, 10),
@@ -66,7 +67,8 @@ def main(
             row |= {"top-1": summary["top1"], "deviation between folds": summary["top1_deviation"]}
         else:
             jaxconv.fit(model, dataset, settings, run)
-            summary, last = summary_of(run), [x["top1"] for x in metrics_of(run)[-200:]]
+            summary = summary_of(run)
+            last = [x["top1"] for x in RunFolder(run).read_metrics()[-200:]]
             row |= {"train, last 200 batches": sum(last) / len(last), "top-1": summary["top1"]}
             row |= {"steps": summary["steps"], "seconds": summary["seconds"]}
         rows.append(row)

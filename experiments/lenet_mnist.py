@@ -56,6 +56,8 @@ def main(
         seeds: How many runs of each.
     """
     check_positive(seeds=seeds, variants=len(variants))
+    if config.bands:
+        raise UserError("--variants chooses the bands: leave out --bands")
     if data is None:
         print("No --data was given, so this is a short run on 5,000 of MNIST's digits.")
         config = config.with_defaults(steps=1000)

@@ -45,10 +45,6 @@ def summary_of(run: Path) -> Row:
     }
 
 
-def metrics_of(run: Path) -> list[Row]:
-    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-
-
 def conclude(out: Path, rows: Sequence[Row], chart: str | None = "top-1") -> None:
     """Print the rows, and write results.csv, and results.png with a bar for each row's `chart`."""
     header = list({column: None for row in rows for column in row})

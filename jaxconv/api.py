@@ -52,7 +52,9 @@ def fit(
 
         config = config.with_defaults(**solver_settings(config.solver))
     if config.folds and not config.fold:
-        raise UserError("fit trains one model: give `fold` too, or call jaxconv.cross_validate")
+        raise UserError(
+            "this trains one model: give --fold too, or use jaxconv train or jaxconv.cross_validate"
+        )
     count = processes.join(config.coordinator, config.processes, config.process_id)
     if count > 1 and not out:
         raise UserError("several processes need a folder that they share: give `out`")
@@ -68,8 +70,7 @@ def fit(
         network = network.with_classes(len(dataset.classes))
     with ExitStack() as stack:
         folder = Path(out or stack.enter_context(tempfile.TemporaryDirectory())).expanduser()
-        if (root := dataset.class_folders) and folder.resolve().is_relative_to(root.resolve()):
-            raise UserError(f"{folder} would be read as a class of {root}: put --out elsewhere")
+        dataset.check_outside(folder)
         return run(network, dataset, config, folder, devices, pretrained)
 
 

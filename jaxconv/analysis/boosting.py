@@ -110,9 +110,8 @@ def boost(
     booster = trees.grow(train, len(dataset.classes), rounds, val, seed=seed, **settings)
     booster.set_attr(layer=layer)
     classes, head = list(dataset.classes), None
-    classifier = BoostedClassifier(
-        network.model, network.variables, network.preprocessing, classes, trained_on, booster
-    )
+    parts = network.model, network.variables, network.preprocessing
+    classifier = BoostedClassifier(*parts, classes, trained_on, booster, devices=network.devices)
     try:
         scored = replace(dataset, splits=splits).labelled_as("test", network.classes, "the network")
     except UserError:

@@ -47,6 +47,8 @@ def main(
         raise UserError(
             "give images to change, or else --method fool with a --target and no images"
         )
+    if method == "fgsm" and (steps or 1) > 1:
+        raise UserError("fgsm takes one step: leave out --steps, or use --method pgd")
     check_unused(out)
     images, attacker = open_inputs(paths), Attacker(classifier := jaxconv.load(model))
     classes, load = classifier.classes, Loader(images, classifier.preprocessing)

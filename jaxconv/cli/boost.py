@@ -37,6 +37,7 @@ def main(
     out = out or source.with_name(f"{source.name}-boosted")
     check_unused(out)
     network, dataset = jaxconv.load(model), jaxconv.data.open_dataset(data)
+    dataset.check_outside(out)
     if skip_unreadable:
         dataset = without_unreadable(dataset, network.preprocessing.canvas)
     result = jaxconv.boost(network, dataset, layer, rounds, seed, max_depth=depth, eta=eta)

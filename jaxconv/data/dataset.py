@@ -96,6 +96,10 @@ class Dataset:
         """The split on which a model is judged."""
         return next(name for name in ("test", "val", "train") if name in self.splits)
 
+    def check_outside(self, out: Path) -> None:
+        if (root := self.class_folders) and out.resolve().is_relative_to(root.resolve()):
+            raise UserError(f"{out} would be read as a class of {root}: put --out elsewhere")
+
     def labelled_as(self, part: str, classes: Sequence[str], owner: str) -> Split:
         """A split with its labels as places in another list of classes."""
         split, names = self.splits[part], self.classes

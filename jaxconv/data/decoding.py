@@ -163,7 +163,8 @@ def _check_size(pixels: int) -> None:
 
 def _is_transparency(colour: np.ndarray, alpha: np.ndarray, premultiplied: bool) -> bool:
     """GDAL and tifffile mark any fourth band as alpha, near-infrared too."""
-    is_mask = ((alpha == 0) | (alpha == _white(alpha))).mean() >= 0.5
+    telling = alpha[(colour != alpha).any(2)]  # a tile's empty border is alike in all bands
+    is_mask = 2 * np.isin(telling, [0, _white(alpha)]).sum() >= telling.size
     return bool(is_mask or (premultiplied and (colour <= alpha).all()))
 
 

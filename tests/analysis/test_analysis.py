@@ -37,6 +37,7 @@ def test_boosted_model_is_used_like_any_other(tmp_path, command):
     assert "paired 95% interval" in command(
         "boost", tmp_path / "net", data, "--features", tmp_path / "f.npz"
     )
+    assert "as a class" in command("boost", tmp_path / "net", data, "--out", data / "a", status=2)
     summary = json.loads((tmp_path / "net-boosted/summary.json").read_text())
     figures = json.loads(command("evaluate", tmp_path / "net-boosted", data, "--json"))
     assert (figures["count"], figures["top1"]) == (15, summary["top1"])

@@ -75,6 +75,7 @@ def test_a_band_is_alpha_only_where_the_file_says_so_and_bands_do_not(tmp_path):
 @pytest.mark.parametrize("depth", ["uint8", "uint16", "float32"])
 def test_measurements_that_a_writer_marked_as_alpha_stay_a_band(tmp_path, depth):
     pixels = np.random.default_rng(0).integers(2, 250, (20, 30, 4)).astype(depth)
+    pixels[:15] = 0
     tifffile.imwrite(tmp_path / "a.tif", pixels, photometric="rgb", extrasamples=["unassalpha"])
     np.testing.assert_array_equal(read_image(tmp_path / "a.tif"), pixels)
     np.testing.assert_array_equal(read_file(tmp_path / "a.tif", Hints(bands=3)).pixels, pixels)

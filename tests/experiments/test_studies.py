@@ -36,6 +36,23 @@ def test_study_without_data_says_where_to_get_it(study):
         study.main(CONFIG)
 
 
+@pytest.mark.parametrize(
+    ("study", "settings", "options", "message"),
+    [
+        (deepsat, {"folds": 4, "fold": 1}, {}, "leave out --folds"),
+        (lenet_mnist, {"bands": "a=0"}, {}, "leave out --bands"),
+        (food101, {}, {"runs": ("caffenet-tuned",)}, "none of --runs"),
+        (adversarial, {}, {"epsilons": (-1,)}, "--epsilons"),
+    ],
+)
+def test_what_would_give_a_wrong_table_is_refused(
+    study, settings, options, message, data, tmp_path
+):
+    with pytest.raises(UserError, match=message):
+        study.main(TrainConfig(**settings), data(12, 3), tmp_path / "out", **options)
+    assert not (tmp_path / "out").exists()
+
+
 def test_same_digit_bands_are_other_images_of_the_class():
     images = np.arange(12, dtype=np.uint8).reshape(12, 1, 1, 1).repeat(2, 1)
     split = lenet_mnist.with_same_digit(open_dataset((images, np.arange(12) % 3))).splits["train"]
