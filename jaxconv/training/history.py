@@ -45,3 +45,7 @@ class History:
     @property
     def images_per_second(self) -> float:
         return self.timed_images / self.timed_seconds if self.timed_seconds else 0.0
+
+    @property
+    def speed(self) -> str:
+        return f"{self.images_per_second:,.{int(self.images_per_second < 100)}f} images/s"

@@ -140,4 +140,4 @@ class Loop:
         if not self.recent_losses:
             return ""
         loss = sum(self.recent_losses) / len(self.recent_losses)
-        return f"loss {loss:.3f}  {self.history.images_per_second:,.0f} images/s"
+        return f"loss {loss:.3f}  {self.history.speed}"

@@ -121,7 +121,7 @@ def _finish(job: Job, folder: RunFolder, variables: Variables, history: History)
         partial_page.write_text(page, "utf-8", errors="replace")
     totals = {"steps": history.step, "images_per_second": history.images_per_second}
     totals["input_wait"] = waiting = history.waited_seconds / max(history.timed_seconds, 1e-9)
-    note(f"{history.images_per_second:,.0f} images/s, waiting for input {waiting:.0%} of the time")
+    note(f"{history.speed}, waiting for input {waiting:.0%} of the time")
     if waiting > 0.2 and history.timed_seconds > 10:
         note("To wait less, raise --cache-size, or give --cache-dir on a fast disk, or more cores")
     folder.drop_kept()
