@@ -4,6 +4,7 @@ from importlib.resources import files
 
 import numpy as np
 
+from jaxconv.data.batches import decoders
 from jaxconv.errors import UserError
 from jaxconv.models.layers import Conv, Linear, Shape
 
@@ -22,7 +23,14 @@ def kernel_from_channels_first(
             f"needs {accepted[-1]}. Are they for another network or input size?"
         )
     kernel = np.moveaxis(stored.reshape(theirs), (0, 1), (-1, -2))
-    return finite(np.ascontiguousarray(kernel).reshape(ours), layer.name, source)
+    result = np.empty(kernel.shape, kernel.dtype)
+
+    def copy(start: int) -> None:  # a few outputs at a time stay in the cache
+        part = np.s_[..., start : start + 16]
+        result[part] = finite(kernel[part], layer.name, source)
+
+    list(decoders().map(copy, range(0, layer.features, 16)))
+    return result.reshape(ours)
 
 
 def finite(array: np.ndarray, layer: str, source: object) -> np.ndarray:
