@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxconv.ops.windows import materialized
+
 
 def lrn(
     x: Array, size: int, scale: float, beta: float, k: float, groups: int = 1, plain: bool = False
@@ -39,7 +41,11 @@ def _inverse_power(base: Array, beta: float) -> Array:
 
 @partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3, 4))
 def _banded(x: Array, size: int, scale: float, beta: float, k: float) -> Array:
-    return _forward(x, size, scale, beta, k)[0]
+    """With no gradient to follow, one fused pass over shifted channels beats the product."""
+    padded = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [((size - 1) // 2, size // 2)])
+    total = sum(padded[..., i : i + x.shape[-1]] ** 2 for i in range(size))
+    y = x * _inverse_power(k + scale * jnp.asarray(total), beta)
+    return lax.platform_dependent(y, cpu=materialized, default=lambda y: y) if y.size else y
 
 
 def _forward(

@@ -49,7 +49,15 @@ def _window(size: int, stride: int, padding: Padding) -> tuple[tuple, tuple, tup
 
 @partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3, 4))
 def _max_of_slices(x: Array, shape: tuple, size: int, stride: int, padding: Padding) -> Array:
-    return _forward(x, shape, size, stride, padding)[0]
+    """With no gradient to follow, overlapping windows share the maxima of their columns."""
+    if size <= stride:
+        return _forward(x, shape, size, stride, padding)[0]
+    x = pad_maps(x, padding, -np.inf)
+    for axis in (1, 2):
+        spare = x.shape[axis] - size
+        slices = [lax.slice_in_dim(x, i, i + spare + 1, stride, axis) for i in range(size)]
+        x = materialized(reduce(jnp.maximum, slices))
+    return x
 
 
 def _forward(

@@ -17,7 +17,8 @@ SAME = ((1, 1), (1, 1))
 def check_against_definition(operator, *inputs, tolerance=2e-5):
     def value_and_gradients(plain, *arrays):
         y, pull_back = jax.vjp(partial(operator, plain=plain), *arrays)
-        return y, pull_back(np.random.default_rng(0).normal(size=y.shape).astype(y.dtype))
+        cotangent = np.random.default_rng(0).normal(size=y.shape).astype(y.dtype)
+        return operator(*arrays, plain=plain), y, pull_back(cotangent)
 
     inputs = [x.astype(np.float32) for x in inputs]
     run = jax.jit(value_and_gradients, static_argnums=0)
