@@ -1,6 +1,6 @@
 """Local response normalisation across channels."""
 
-from functools import partial
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -42,10 +42,15 @@ def _inverse_power(base: Array, beta: float) -> Array:
 @partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3, 4))
 def _banded(x: Array, size: int, scale: float, beta: float, k: float) -> Array:
     """With no gradient to follow, one fused pass over shifted channels beats the product."""
-    padded = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [((size - 1) // 2, size // 2)])
-    total = sum(padded[..., i : i + x.shape[-1]] ** 2 for i in range(size))
-    y = x * _inverse_power(k + scale * jnp.asarray(total), beta)
-    return lax.platform_dependent(y, cpu=materialized, default=lambda y: y) if y.size else y
+    before = (size - 1) // 2
+    padded = _stored(jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(before, size // 2)]))
+    shifted = [padded[..., i : i + x.shape[-1]] for i in range(size)]
+    total = reduce(jnp.add, map(jnp.square, shifted))
+    return _stored(shifted[before] * _inverse_power(k + scale * total, beta))
+
+
+def _stored(x: Array) -> Array:
+    return lax.platform_dependent(x, cpu=materialized, default=lambda x: x) if x.size else x
 
 
 def _forward(
