@@ -147,10 +147,10 @@ def _decode_tiff(file: BinaryIO, hints: Hints) -> Picture | None:
         pixels = _white(pixels) - pixels
     if alphas := [i - len(extras) for i, extra in enumerate(extras) if extra]:
         alpha = alphas[0]
-        is_wanted = pixels.shape[2] + alpha < hints.bands <= pixels.shape[2]
-        layers = np.delete(pixels, alpha, 2), pixels[..., [alpha]], extras[alpha] == 1
-        if not is_wanted and _is_transparency(*layers):
-            pixels = _over_white(*layers)
+        if not pixels.shape[2] + alpha < hints.bands <= pixels.shape[2]:
+            layers = np.delete(pixels, alpha, 2), pixels[..., [alpha]], extras[alpha] == 1
+            if _is_transparency(*layers):
+                pixels = _over_white(*layers)
     return Picture(_upright(pixels, orientation), float(nodata) if nodata else None)
 
 
