@@ -46,7 +46,8 @@ class ConvNet(nn.Module):
         if not jnp.issubdtype(x.dtype, jnp.floating):
             x = x.astype(jnp.float32)
         ids = jnp.arange(len(x)) if example_ids is None else example_ids
-        x = table.apply(self.layers, x, Pass(self, train, self.plain_ops, batch_axis, ids))
+        plain = self.plain_ops or self.is_initializing()  # only shapes count, so trace little
+        x = table.apply(self.layers, x, Pass(self, train, plain, batch_axis, ids))
         return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
     @property

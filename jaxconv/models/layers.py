@@ -1,8 +1,8 @@
 """The rows of a network's table: each knows its output shape, its parameters and its formula."""
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from math import prod
-from typing import Any
 
 import flax.linen as nn
 import jax
@@ -16,6 +16,7 @@ from jaxconv.models.initial import HE, Init
 
 Shape = tuple[int, ...]
 """One example's shape: (height, width, channels), or (features,) after a dense layer."""
+Arrays = dict[str, Array]
 
 
 @dataclass
@@ -28,11 +29,17 @@ class Pass:
     batch_axis: str | None
     example_ids: Array
 
-    def params(self, layer: "Trainable", x: Array) -> dict[str, Array]:
+    def held(self, collection: str, name: str, initial: Callable[[], Arrays]) -> Arrays:
+        """Flax declares a name once, but a layer that runs in chunks is traced more often."""
+        if self.module.is_initializing() or not self.module.has_variable(collection, name):
+            self.module.variable(collection, name, initial)
+        return dict(self.module.get_variable(collection, name))
+
+    def params(self, layer: "Trainable", x: Array) -> Arrays:
         shapes = layer.parameter_shapes(x.shape[1:])
-        held: dict[str, Array] = self.module.variable(
+        held = self.held(
             "params", layer.name, lambda: layer.initial(self.module.make_rng("params"), shapes)
-        ).value
+        )
         if (found := {name: value.shape for name, value in held.items()}) != shapes:
             raise UserError(
                 f"{layer.name} holds {found}, but an input of {x.shape[1:]} needs {shapes}: "
@@ -61,7 +68,7 @@ class Trainable(Layer):
     def parameter_shapes(self, shape: Shape) -> dict[str, Shape]:
         raise NotImplementedError
 
-    def initial(self, key: Array, shapes: dict[str, Shape]) -> dict[str, Array]:
+    def initial(self, key: Array, shapes: dict[str, Shape]) -> Arrays:
         raise NotImplementedError
 
 
@@ -84,7 +91,7 @@ class Linear(Trainable):
         bias = {"bias": (self.features,)} if self.bias else {}
         return {"kernel": self.kernel_shape(shape), **bias}
 
-    def initial(self, key: Array, shapes: dict[str, Shape]) -> dict[str, Array]:
+    def initial(self, key: Array, shapes: dict[str, Shape]) -> Arrays:
         return self.init(key, shapes)
 
     def __call__(self, x: Array, run: Pass) -> Array:
@@ -162,17 +169,17 @@ class BatchNorm(Trainable):
     def parameter_shapes(self, shape: Shape) -> dict[str, Shape]:
         return {"scale": shape[-1:], "bias": shape[-1:]}
 
-    def initial(self, key: Array, shapes: dict[str, Shape]) -> dict[str, Array]:
+    def initial(self, key: Array, shapes: dict[str, Shape]) -> Arrays:
         return {"scale": jnp.ones(shapes["scale"], "f4"), "bias": jnp.zeros(shapes["bias"], "f4")}
 
     def __call__(self, x: Array, run: Pass) -> Array:
         params, channels = run.params(self, x), x.shape[-1]
-        running: Any = run.module.variable(
+        running = run.held(
             "batch_stats",
             self.name,
             lambda: {"mean": jnp.zeros(channels, "f4"), "var": jnp.ones(channels, "f4")},
         )
-        mean, var = running.value["mean"], running.value["var"]
+        mean, var = running["mean"], running["var"]
         if run.train and any(self.lr_mult):  # a frozen layer keeps its statistics too
             rows = x.reshape(-1, channels).astype(jnp.promote_types(x.dtype, jnp.float32))
             mean, square, count = rows.mean(0), (rows * rows).mean(0), len(rows)
@@ -182,9 +189,10 @@ class BatchNorm(Trainable):
             var = jnp.maximum(square - mean * mean, 0)
             if run.module.is_mutable_collection("batch_stats") and not run.module.is_initializing():
                 seen = {"mean": mean, "var": var * (count / max(count - 1, 1))}
-                running.value = jax.tree.map(
-                    lambda old, new: old + (1 - self.momentum) * (new - old), running.value, seen
+                moved = jax.tree.map(
+                    lambda old, new: old + (1 - self.momentum) * (new - old), running, seen
                 )
+                run.module.put_variable("batch_stats", self.name, moved)
         gain = params["scale"] * lax.rsqrt(var + self.epsilon)
         return (x - _per_channel(mean, x)) * _per_channel(gain, x) + _per_channel(params["bias"], x)
 

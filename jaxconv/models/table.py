@@ -1,18 +1,22 @@
 """Whole tables of layers: running, walking, rewriting and storing them, branches included."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, fields, is_dataclass, replace
-from itertools import takewhile
+from functools import partial
+from itertools import pairwise, takewhile
+from math import prod
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
+from jaxconv import ops
 from jaxconv.errors import UserError
 from jaxconv.models import layers as rows
 from jaxconv.models.layers import BatchNorm, Layer, MaxPool, Pass, ReLU, Shape, Sigmoid, Tanh
 
 Table = tuple[Layer, ...]
+CACHED_VALUES, REUSE = 1 << 20, 32
 _IN_PLACE = (BatchNorm, ReLU, Tanh, Sigmoid)
 
 
@@ -52,9 +56,28 @@ def apply(table: Table, x: Array, run: Pass) -> Array:
         # The two commute, gradients included, and the pooled map is a quarter of the size.
         if isinstance(order[i], ReLU) and isinstance(order[i + 1], MaxPool) and not run.plain:
             order[i], order[i + 1] = order[i + 1], order[i]
-    for layer in order:
+    if run.train or run.plain:
+        return _in_turn(order, run, x)
+    # Examples are independent here, and the maps between two poolings need never be whole.
+    ends = [i for i, layer in enumerate(order, 1) if isinstance(layer, MaxPool)]
+    for start, end in pairwise([0, *ends]):
+        stage = tuple(order[start:end])
+        x = ops.few_at_a_time(partial(_in_turn, stage, run), _chunk_size(stage, x.shape[1:]), x)
+    return _in_turn(order[max(ends, default=0) :], run, x)
+
+
+def _in_turn(layers: Iterable[Layer], run: Pass, x: Array) -> Array:
+    for layer in layers:
         x = layer(x, run)
     return x
+
+
+def _chunk_size(stage: Table, shape: Shape) -> int:
+    """Few enough images to stay in the cache, unless the kernels' transforms need more to pay."""
+    inputs = list(walk(stage, shape))
+    arrays = [x.parameter_shapes(given) for x, given in inputs if isinstance(x, rows.Trainable)]
+    weights = sum(prod(size) for shapes in arrays for size in shapes.values())
+    return max(max(CACHED_VALUES, REUSE * weights) // max(prod(given) for _, given in inputs), 1)
 
 
 def name_of(layer: Layer) -> str:

@@ -8,6 +8,6 @@ from jaxconv.ops.convolution import conv
 from jaxconv.ops.normalization import lrn
 from jaxconv.ops.pooling import avg_pool, max_pool
 from jaxconv.ops.products import dense
-from jaxconv.ops.windows import Padding
+from jaxconv.ops.windows import Padding, few_at_a_time
 
-__all__ = ["Padding", "avg_pool", "conv", "dense", "lrn", "max_pool"]
+__all__ = ["Padding", "avg_pool", "conv", "dense", "few_at_a_time", "lrn", "max_pool"]

@@ -123,3 +123,14 @@ def in_chunks(function: Callable[..., Any], size: int, *batches: Array) -> tuple
     )
     rows, sums = lax.fori_loop(0, count, add_chunk, start)
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:total], rows), sums
+
+
+def few_at_a_time(function: Callable[[Array], Array], size: int, x: Array) -> Array:
+    """`function(x)`, if it treats each image alone: on CPU, about `size` images at a time."""
+
+    def on_cpu(x: Array) -> Array:
+        return in_chunks(lambda few: (function(few), None), size, x)[0]  # type: ignore[no-any-return]
+
+    if len(x) <= size:
+        return function(x)
+    return lax.platform_dependent(x, cpu=on_cpu, default=function)

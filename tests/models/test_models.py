@@ -1,4 +1,5 @@
 import json
+from functools import partial
 from math import prod
 
 import jax
@@ -20,7 +21,7 @@ from jaxconv.models import (
     table,
 )
 from jaxconv.models.layers import Linear
-from tests.helpers import assert_close
+from tests.helpers import assert_close, tiny_net
 
 KEY = jax.random.key(0)
 PUBLISHED_COUNTS = [
@@ -101,6 +102,31 @@ def test_tuned_model_equals_plain_model_under_transformations(model):
         return jax.jit(jax.vmap(jax.value_and_grad(loss), (None, 0)))(variables, images)
 
     assert_close(per_batch_gradients(model), per_batch_gradients(model.clone(plain_ops=True)), 1e-4)
+
+
+@pytest.mark.parametrize("batch", [0, 5])
+def test_inference_in_chunks_equals_the_plain_model(batch, monkeypatch):
+    monkeypatch.setattr(table, "_chunk_size", lambda *_: 3)
+    images, model = jax.random.normal(KEY, (batch, 12, 12, 3)), tiny_net()
+    variables = jax.tree.map(lambda x: x + 0.1, jax.jit(model.init)(KEY, jnp.ones((1, 12, 12, 3))))
+
+    def with_gradients(model):
+        logits, pull_back = jax.vjp(model.apply, variables, images)
+        return model.apply(variables, images), pull_back(logits)
+
+    tuned, plain = (
+        jax.jit(partial(with_gradients, x))() for x in (model, model.clone(plain_ops=True))
+    )
+    jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-4), tuned, plain)
+
+
+def test_vgg_inference_never_holds_a_whole_batch_of_its_first_maps():
+    model, images = VGG16().up_to("pool2"), jax.ShapeDtypeStruct((32, 224, 224, 3), "f4")
+    traced = jax.jit(model.apply).trace(abstract_variables(model, 224), images)
+    with jax.default_device(jax.devices("cpu")[0]):
+        memory = traced.lower(lowering_platforms=("cpu",)).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 4 * 32 * 224 * 224 * 64
+    assert "stablehlo.while" not in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
 def test_plain_model_has_forward_mode():
