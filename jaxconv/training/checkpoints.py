@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import orbax.checkpoint as ocp
-from jax import Array
+from jax import Array, lax
 
 from jaxconv.console import note
 from jaxconv.errors import UserError
@@ -136,6 +136,13 @@ def _by_name(state: State) -> dict[str, Any]:
 @jax.jit
 def _inspect(state: State) -> tuple[Array, Array]:
     """Whether all values are finite, and the sum of their bits, which no layout changes."""
-    leaves = jax.tree.leaves(state)
-    bits = [x.view(f"uint{8 * x.itemsize}").sum(dtype=jnp.uint32) for x in leaves]
-    return jnp.array([jnp.isfinite(x).all() for x in leaves]).all(), jnp.array(bits).sum()
+
+    def of_leaf(x: Array) -> tuple[Array, Array]:
+        # As two reductions, XLA on CPU would first store both operands whole.
+        operands = jnp.isfinite(x), x.view(f"uint{8 * x.itemsize}").astype(jnp.uint32)
+        return lax.reduce(
+            operands, (True, jnp.uint32(0)), lambda a, b: (a[0] & b[0], a[1] + b[1]), range(x.ndim)
+        )
+
+    finite, bits = zip(*map(of_leaf, jax.tree.leaves(state)), strict=True)
+    return jnp.array(finite).all(), jnp.array(bits).sum()

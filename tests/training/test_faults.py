@@ -10,7 +10,7 @@ from filelock import FileLock
 
 import jaxconv
 from jaxconv import TrainConfig, UserError
-from jaxconv.training.checkpoints import Checkpoints
+from jaxconv.training.checkpoints import Checkpoints, _inspect
 from jaxconv.training.loop import Loop
 from tests.helpers import assert_close, assert_identical, blobs, read_metrics, tiny_net
 
@@ -60,6 +60,15 @@ def test_damaged_checkpoint_falls_back_to_the_one_before(runs, run, capsys, dama
     assert_identical(jaxconv.fit(tiny_net(), blobs(), LONGER, run).variables, runs[1].variables)
     assert "Going back to step 8" in capsys.readouterr().err
     assert [row["step"] for row in read_metrics(run)] == list(range(1, 17))
+
+
+def test_checksum_is_the_sum_of_bits_and_needs_no_copy_of_the_state():
+    kernel = np.random.default_rng(0).standard_normal((500, 300), "f4")
+    state = {"kernel": kernel, "half": np.float16([1, -2]), "step": np.int32(7)}
+    assert _inspect(state) == (True, (kernel.view("u4").sum() + 0x3C00 + 0xC000 + 7) % 2**32)
+    assert _inspect.lower(state).compile().memory_analysis().temp_size_in_bytes < kernel.size
+    kernel[123, 45] = np.inf
+    assert not _inspect(state)[0]
 
 
 def test_divergence_names_the_step_and_saves_nothing_after_it(tmp_path):
