@@ -19,8 +19,8 @@ def lrn(
     is the alpha of Krizhevsky, Sutskever and Hinton, and alpha / size of Caffe and PyTorch.
     """
     blocks = x.reshape(*x.shape[:-1], groups, x.shape[-1] // groups)
-    if not plain:
-        return _banded(blocks, size, scale, beta, k).reshape(x.shape)
+    if x.size and not plain:
+        return _tuned(blocks, size, scale, beta, k).reshape(x.shape)
     window = (1,) * x.ndim + (size,)
     total = lax.reduce_window(blocks**2, 0.0, lax.add, window, (1,) * blocks.ndim, "SAME")
     return (blocks / (k + scale * total) ** beta).reshape(x.shape)
@@ -40,7 +40,7 @@ def _inverse_power(base: Array, beta: float) -> Array:
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3, 4))
-def _banded(x: Array, size: int, scale: float, beta: float, k: float) -> Array:
+def _tuned(x: Array, size: int, scale: float, beta: float, k: float) -> Array:
     """With no gradient to follow, one fused pass over shifted channels beats the product."""
     before = (size - 1) // 2
     padded = _stored(jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(before, size // 2)]))
@@ -50,7 +50,7 @@ def _banded(x: Array, size: int, scale: float, beta: float, k: float) -> Array:
 
 
 def _stored(x: Array) -> Array:
-    return lax.platform_dependent(x, cpu=materialized, default=lambda x: x) if x.size else x
+    return lax.platform_dependent(x, cpu=materialized, default=lambda x: x)
 
 
 def _forward(
@@ -69,4 +69,4 @@ def _backward(
     return (direct - 2 * scale * beta * x * ((direct * x / base) @ _band(x, size).T),)
 
 
-_banded.defvjp(_forward, _backward)
+_tuned.defvjp(_forward, _backward)
