@@ -123,3 +123,8 @@ def test_fooling_image_from_noise(tmp_path, command):
         "attack", tmp_path / "net", "--method", "fool", "--target", 2, "--out", tmp_path / "out"
     )
     assert jaxconv.load(tmp_path / "net").predict(tmp_path / "out/1-noise.png")[0, 2] > 0.8
+
+
+def test_attack_adds_no_class_folder_to_a_data_set(tmp_path, command):
+    data = write_folders(tmp_path / "in", *blobs(3))
+    assert "put --out elsewhere" in command("attack", "net", data, "--out", data / "new", status=2)
