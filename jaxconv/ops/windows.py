@@ -54,9 +54,11 @@ def window_table(
 def take(x: Array, table: np.ndarray) -> Array:
     """The channel vectors that a table names. XLA gathers three times faster than it stacks."""
     pixels = x.reshape(-1, x.shape[-1])
-    return materialized(
-        pixels.at[table].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-    )
+    # Filling in the padding is a second pass. Where windows overlap, a zero pixel costs less.
+    if table.min() < 0 and table.size > 1.5 * len(pixels):
+        pixels, table = materialized(jnp.pad(pixels, [(0, 1), (0, 0)])), table % (len(pixels) + 1)
+    mode = "fill" if table.min() < 0 else "promise_in_bounds"
+    return materialized(pixels.at[table].get(mode=mode, fill_value=0, wrap_negative_indices=False))
 
 
 @jax.custom_jvp

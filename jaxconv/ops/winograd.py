@@ -37,13 +37,10 @@ def best_tile(x: Array, kernel: Array, padding: Padding) -> int:
 
 @partial(jax.custom_vjp, nondiff_argnums=(2, 3))
 def conv(x: Array, kernel: Array, padding: Padding, tile: int) -> Array:
-    """With no gradient to follow, the chunks are most of the memory, so they are halved."""
-    return _forward(x, kernel, padding, tile, parts=2)[0]
+    return _forward(x, kernel, padding, tile)[0]
 
 
-def _forward(
-    x: Array, kernel: Array, padding: Padding, tile: int, parts: int = 1
-) -> tuple[Array, tuple]:
+def _forward(x: Array, kernel: Array, padding: Padding, tile: int) -> tuple[Array, tuple]:
     a, g, b = _transforms(tile, len(kernel))
     rows, columns = output_size(x, kernel.shape, padding)
     grid = -(-rows // tile), -(-columns // tile)
@@ -55,7 +52,7 @@ def _forward(
         y = y.transpose(2, 3, 0, 4, 1, 5).reshape(len(x), grid[0] * tile, grid[1] * tile, -1)
         return y[:, :rows, :columns], None
 
-    return in_chunks(chunk, _chunk_size(grid, filters) // parts, x)[0], (x, filters)
+    return in_chunks(chunk, _chunk_size(grid, filters), x)[0], (x, filters)
 
 
 def _backward(padding: Padding, tile: int, saved: tuple, dy: Array) -> tuple[Array, Array]:
