@@ -30,7 +30,8 @@ def main(
         with tempfile.TemporaryDirectory() as out:
             jaxconv.fit(network, dataset, config, out)
             loop = read_json(Path(out) / "summary.json")["images_per_second"]
-        timing = race({"bare": partial(workloads.jaxconv_side, case)}, 1, seconds=5)["bare"]
+        seconds = steps * batch_size / loop  # as long as the loop, to meet as much of the noise
+        timing = race({"bare": partial(workloads.jaxconv_side, case)}, 1, seconds)["bare"]
         ratios.append(loop * timing.seconds / batch_size)
         print(f"loop {loop:,.1f} images/s, bare step {batch_size / timing.seconds:,.1f}")
     spread = f"{min(ratios):.0%} to {max(ratios):.0%}"
