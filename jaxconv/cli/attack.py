@@ -40,7 +40,6 @@ def main(
     from jaxconv.data.batches import in_order
     from jaxconv.data.inputs import open_inputs
     from jaxconv.data.loader import Loader
-    from jaxconv.data.sources.folders import holds_classes
 
     check_positive(steps=steps)
     fools = method == "fool"
@@ -51,8 +50,8 @@ def main(
     if method == "fgsm" and (steps or 1) > 1:
         raise UserError("fgsm takes one step: leave out --steps, or use --method pgd")
     check_unused(out)
-    for path in filter(Path.is_dir, paths):
-        if out.resolve().is_relative_to(path.resolve()) and holds_classes(path):
+    for path in paths:
+        if out.resolve().is_relative_to(path.resolve()):
             raise UserError(f"{out} would be read as images of {path}: put --out elsewhere")
     images, attacker = open_inputs(paths), Attacker(classifier := jaxconv.load(model))
     classes, load = classifier.classes, Loader(images, classifier.preprocessing)
