@@ -29,11 +29,16 @@ class Pass:
     batch_axis: str | None
     example_ids: Array
 
+    @property
+    def read_only(self) -> bool:
+        """No variable can be made or changed, so layers may run inside a loop."""
+        return not (self.module.scope and self.module.scope.mutable)
+
     def held(self, collection: str, name: str, initial: Callable[[], Arrays]) -> Arrays:
         """Flax declares a name once, but a layer that runs in chunks is traced more often."""
-        if self.module.is_initializing() or not self.module.has_variable(collection, name):
-            self.module.variable(collection, name, initial)
-        return dict(self.module.get_variable(collection, name))
+        if self.read_only and self.module.has_variable(collection, name):
+            return dict(self.module.get_variable(collection, name))
+        return self.module.variable(collection, name, initial).value
 
     def params(self, layer: "Trainable", x: Array) -> Arrays:
         shapes = layer.parameter_shapes(x.shape[1:])
@@ -49,6 +54,8 @@ class Pass:
 
 
 class Layer:
+    """Outside training it treats each image alone: it may be given a batch in parts."""
+
     def output_shape(self, shape: Shape) -> Shape:
         return shape
 

@@ -16,7 +16,8 @@ from jaxconv.models import layers as rows
 from jaxconv.models.layers import BatchNorm, Layer, MaxPool, Pass, ReLU, Shape, Sigmoid, Tanh
 
 Table = tuple[Layer, ...]
-CACHED_VALUES, REUSE = 1 << 20, 32
+CACHED_VALUES = 1 << 20  # of one map, over a chunk's images
+VALUES_PER_WEIGHT = 32  # each chunk transforms the kernels again, which smaller maps do not repay
 _IN_PLACE = (BatchNorm, ReLU, Tanh, Sigmoid)
 
 
@@ -56,7 +57,7 @@ def apply(table: Table, x: Array, run: Pass) -> Array:
         # The two commute, gradients included, and the pooled map is a quarter of the size.
         if isinstance(order[i], ReLU) and isinstance(order[i + 1], MaxPool) and not run.plain:
             order[i], order[i + 1] = order[i + 1], order[i]
-    if run.train or run.plain:
+    if run.train or run.plain or not run.read_only:
         return _in_turn(order, run, x)
     # Examples are independent here, and the maps between two poolings need never be whole.
     ends = [i for i, layer in enumerate(order, 1) if isinstance(layer, MaxPool)]
@@ -73,11 +74,15 @@ def _in_turn(layers: Iterable[Layer], run: Pass, x: Array) -> Array:
 
 
 def _chunk_size(stage: Table, shape: Shape) -> int:
-    """Few enough images to stay in the cache, unless the kernels' transforms need more to pay."""
+    """How many images go through these layers together."""
     inputs = list(walk(stage, shape))
-    arrays = [x.parameter_shapes(given) for x, given in inputs if isinstance(x, rows.Trainable)]
-    weights = sum(prod(size) for shapes in arrays for size in shapes.values())
-    return max(max(CACHED_VALUES, REUSE * weights) // max(prod(given) for _, given in inputs), 1)
+    weights = sum(
+        sum(map(prod, layer.parameter_shapes(given).values()))
+        for layer, given in inputs
+        if isinstance(layer, rows.Trainable)
+    )
+    largest_map = max(prod(given) for _, given in inputs)
+    return max(CACHED_VALUES, VALUES_PER_WEIGHT * weights, largest_map) // largest_map
 
 
 def name_of(layer: Layer) -> str:

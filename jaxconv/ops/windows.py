@@ -56,7 +56,8 @@ def take(x: Array, table: np.ndarray) -> Array:
     pixels = x.reshape(-1, x.shape[-1])
     # Filling in the padding is a second pass. Where windows overlap, a zero pixel costs less.
     if table.min() < 0 and table.size > 1.5 * len(pixels):
-        pixels, table = materialized(jnp.pad(pixels, [(0, 1), (0, 0)])), table % (len(pixels) + 1)
+        table = np.where(table < 0, len(pixels), table)
+        pixels = materialized(jnp.pad(pixels, [(0, 1), (0, 0)]))
     mode = "fill" if table.min() < 0 else "promise_in_bounds"
     return materialized(pixels.at[table].get(mode=mode, fill_value=0, wrap_negative_indices=False))
 

@@ -120,6 +120,15 @@ def test_inference_in_chunks_equals_the_plain_model(batch, monkeypatch):
     jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-4), tuned, plain)
 
 
+def test_variables_are_not_made_inside_a_chunk(monkeypatch):
+    monkeypatch.setattr(table, "_chunk_size", lambda *_: 1)
+    images, model = jax.random.normal(KEY, (2, 12, 12, 3)), tiny_net()
+    variables = jax.jit(model.init)(KEY, images)
+    making = jax.jit(partial(model.apply, mutable="batch_stats"))
+    _, made = making({"params": variables["params"]}, images)
+    assert_close(made["batch_stats"], variables["batch_stats"])
+
+
 def test_vgg_inference_never_holds_a_whole_batch_of_its_first_maps():
     model, images = VGG16().up_to("pool2"), jax.ShapeDtypeStruct((32, 224, 224, 3), "f4")
     traced = jax.jit(model.apply).trace(abstract_variables(model, 224), images)
