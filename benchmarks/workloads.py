@@ -71,6 +71,7 @@ def jaxconv_side(
     from jaxconv.models.calling import initial_variables
     from jaxconv.parallel.devices import find_devices
 
+    jax.config.update("jax_cpu_enable_async_dispatch", False)  # as the commands set it
     learner = learner_for(case, find_devices(devices), layout, plain)
     model, random = learner.model, np.random.default_rng(0)
 

@@ -1,15 +1,12 @@
 """Process-wide settings that a command may make and a library may not."""
 
-import ctypes
 import logging
 import os
-import platform
 import sys
 from typing import Any
 
+from jaxconv.cli.memory import keep_freed_memory
 from jaxconv.files import cache_folder
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
 def tune_process() -> None:
@@ -25,10 +22,7 @@ def tune_process() -> None:
     if not jax.config.values["jax_compilation_cache_dir"] and os.access(existing, os.W_OK):
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
-    # By default glibc hands large buffers back at once, and each step faults them all in again.
-    if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_MAX_" not in os.environ:
-        for setting, value in [(_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_ARENA_MAX, 1)]:
-            ctypes.CDLL(None).mallopt(setting, value)
+    keep_freed_memory()
 
 
 def _without_late_callbacks(failure: Any) -> None:

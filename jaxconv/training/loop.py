@@ -62,7 +62,10 @@ class Loop:
                 state, metrics = advance(state)
                 self.unread.append((history.step, count, metrics))
                 history.step += count
-                # One dispatch runs ahead of the host. More would deadlock CPU devices in the end.
+                # An accelerator runs one dispatch ahead of the host. On CPU that gains nothing,
+                # and two steps would hold their temporaries at once.
+                if self.learner.layout.platform == "cpu":
+                    jax.block_until_ready(state)
                 self.folder.append_metrics(self._rows(leave=1))
                 stop = (
                     self.agreed_signal if self.learner.layout.spans_processes else signal_received()
