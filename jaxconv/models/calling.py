@@ -1,6 +1,7 @@
 """One way to call a `ConvNet` and a user's own Linen module."""
 
 import inspect
+from contextlib import AbstractContextManager
 from typing import Any
 
 import flax.linen as nn
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxconv import ops
 from jaxconv.models.convnet import ConvNet
 
 Variables = dict[str, Any]
@@ -18,6 +20,11 @@ def mode(model: nn.Module, train: bool) -> dict[str, Any]:
     keywords = {"train": train, "training": train, "deterministic": not train}
     taken = inspect.signature(model.__call__).parameters
     return {name: value for name, value in keywords.items() if name in taken}
+
+
+def matmul_precision(precision: str) -> AbstractContextManager:
+    """float32 means all of its bits, where a GPU or TPU would by default use fewer."""
+    return jax.default_matmul_precision("highest" if precision == "float32" else None)
 
 
 def initial_variables(model: nn.Module, key: Array, shape: tuple[int, ...]) -> Variables:
@@ -46,4 +53,4 @@ def apply_in_training(
     statistics = {name: updated[name] for name in running}
     if axis and not isinstance(model, ConvNet):  # its batch norm has seen this device's share only
         statistics = jax.lax.pmean(statistics, axis)
-    return logits.astype(jnp.promote_types(logits.dtype, jnp.float32)), sides, statistics
+    return ops.widened(logits), sides, statistics

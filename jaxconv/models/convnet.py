@@ -6,6 +6,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
+from jaxconv import ops
 from jaxconv.errors import UserError
 from jaxconv.models import table
 from jaxconv.models.layers import Layer, Linear, Pass
@@ -48,7 +49,7 @@ class ConvNet(nn.Module):
         ids = jnp.arange(len(x)) if example_ids is None else example_ids
         plain = self.plain_ops or self.is_initializing()  # only shapes count, so trace little
         x = table.apply(self.layers, x, Pass(self, train, plain, batch_axis, ids))
-        return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        return ops.widened(x)
 
     @property
     def heads(self) -> list[Linear]:

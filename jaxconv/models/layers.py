@@ -104,7 +104,10 @@ class Linear(Trainable):
     def __call__(self, x: Array, run: Pass) -> Array:
         params = run.params(self, x)
         y = self.product(x, jnp.asarray(params["kernel"], x.dtype), run.plain)
-        return y + _per_channel(params["bias"], y) if self.bias else y
+        if not self.bias:
+            return y
+        # Broadcast before the cast, so that the gradient is summed in the bias's own type.
+        return y + jnp.broadcast_to(params["bias"], y.shape).astype(y.dtype)
 
 
 class Sliding:
@@ -186,9 +189,9 @@ class BatchNorm(Trainable):
             self.name,
             lambda: {"mean": jnp.zeros(channels, "f4"), "var": jnp.ones(channels, "f4")},
         )
-        mean, var = running["mean"], running["var"]
+        wide, mean, var = ops.widened(x), running["mean"], running["var"]
         if run.train and any(self.lr_mult):  # a frozen layer keeps its statistics too
-            rows = x.reshape(-1, channels).astype(jnp.promote_types(x.dtype, jnp.float32))
+            rows = wide.reshape(-1, channels)
             mean, square, count = rows.mean(0), (rows * rows).mean(0), len(rows)
             if run.batch_axis:
                 mean, square = lax.pmean((mean, square), run.batch_axis)
@@ -201,13 +204,14 @@ class BatchNorm(Trainable):
                 )
                 run.module.put_variable("batch_stats", self.name, moved)
         gain = params["scale"] * lax.rsqrt(var + self.epsilon)
-        return (x - _per_channel(mean, x)) * _per_channel(gain, x) + _per_channel(params["bias"], x)
+        mean, gain, bias = (lax.broadcast_to_rank(a, x.ndim) for a in (mean, gain, params["bias"]))
+        return ((wide - mean) * gain + bias).astype(x.dtype)
 
 
 @dataclass(frozen=True)
 class ReLU(Layer):
     def __call__(self, x: Array, run: Pass) -> Array:
-        return jax.nn.relu(x)
+        return ops.relu(x)
 
 
 @dataclass(frozen=True)
@@ -317,7 +321,3 @@ class Dropout(Layer):
             )
 
         return jnp.where(jax.vmap(mask)(run.example_ids), x / (1 - self.rate), 0)
-
-
-def _per_channel(values: Array, like: Array) -> Array:
-    return jnp.asarray(values, like.dtype).reshape((1,) * (like.ndim - 1) + (-1,))

@@ -1,4 +1,4 @@
-"""Convolution: cuDNN through `lax` on accelerators, and rewrites of XLA's slow cases on CPU."""
+"""Convolution, with rewrites of the cases that XLA on CPU and cuDNN are slow at."""
 
 from functools import partial
 from math import prod
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxconv.ops import winograd
+from jaxconv.ops import platforms, winograd
 from jaxconv.ops.windows import (
     NO_PADDING,
     Padding,
@@ -17,10 +17,13 @@ from jaxconv.ops.windows import (
     output_size,
     pad_maps,
     take,
+    window_slices,
     window_table,
 )
 
 PATCH_BYTES = 8 << 20
+_FEW_CHANNELS, _CHANNEL_MULTIPLE = 8, 16  # tensor cores need the first, and prefer the second
+_SMALL_MAP_PIXELS, _SMALL_PATCH_VALUES = 128 * 128, 128
 
 
 def conv(
@@ -37,8 +40,11 @@ def conv(
     definition = partial(_definition, stride=stride, padding=padding, groups=groups)
     if plain or not x.size:
         return definition(x, kernel)
-    on_cpu = partial(_by_group, stride=stride, padding=padding, groups=groups)
-    return lax.platform_dependent(x, kernel, cpu=on_cpu, default=definition)
+    on_cpu, on_cuda = (
+        partial(_by_group, partial(form, stride=stride, padding=padding), groups)
+        for form in (_on_cpu, _on_cuda)
+    )
+    return platforms.by_platform(x, kernel, cpu=on_cpu, cuda=on_cuda, default=definition)
 
 
 def _definition(
@@ -54,16 +60,38 @@ def _definition(
     )
 
 
-def _by_group(x: Array, kernel: Array, stride: int, padding: Padding, groups: int) -> Array:
-    """One ordinary convolution per group: XLA's grouped one is many times slower."""
-    outputs = []
-    for maps, filters in zip(jnp.split(x, groups, 3), jnp.split(kernel, groups, 3), strict=True):
-        if stride == 1:
-            outputs.append(_unit_stride(maps, filters, padding))
-        else:
-            folded = _space_to_depth(maps, filters, stride, padding)
-            outputs.append(_unit_stride(*folded, NO_PADDING))
-    return jnp.concatenate(outputs, 3)
+def _by_group(form: platforms.Form, groups: int, x: Array, kernel: Array) -> Array:
+    """One ordinary convolution per group: the grouped ones of XLA and cuDNN are slower."""
+    return jnp.concatenate([*map(form, jnp.split(x, groups, 3), jnp.split(kernel, groups, 3))], 3)
+
+
+def _on_cpu(x: Array, kernel: Array, stride: int, padding: Padding) -> Array:
+    if stride > 1:
+        (x, kernel), padding = _space_to_depth(x, kernel, stride, padding), NO_PADDING
+    if tile := winograd.best_tile(x, kernel, padding):
+        return winograd.conv(x, kernel, padding, tile)
+    if x.shape[3] == 1:
+        return _in_blocks(x, kernel, padding)
+    return _direct(x, kernel, padding)
+
+
+def _on_cuda(x: Array, kernel: Array, stride: int, padding: Padding) -> Array:
+    """A first layer has too few channels for tensor cores, so pixels are moved into them."""
+    if x.shape[3] >= _FEW_CHANNELS:
+        return _definition(x, kernel, padding, stride)
+    if stride > 1:
+        x, kernel = _space_to_depth(x, kernel, stride, padding)
+        return _definition(_filled_up(x, 3), _filled_up(kernel, 2), NO_PADDING)
+    if prod(x.shape[1:3]) > _SMALL_MAP_PIXELS or prod(kernel.shape[:3]) > _SMALL_PATCH_VALUES:
+        return _definition(x, kernel, padding)
+    patches = jnp.concatenate(window_slices(pad_maps(x, padding), *kernel.shape[:2]), 3)
+    return _filled_up(patches, 3) @ _filled_up(kernel.reshape(-1, kernel.shape[3]), 0)
+
+
+def _filled_up(x: Array, axis: int) -> Array:
+    """With zeros, to a round number of channels."""
+    more = -x.shape[axis] % _CHANNEL_MULTIPLE
+    return jnp.pad(x, [(0, more if i == axis else 0) for i in range(x.ndim)])
 
 
 def _space_to_depth(x: Array, kernel: Array, stride: int, padding: Padding) -> tuple[Array, Array]:
@@ -82,14 +110,6 @@ def _space_to_depth(x: Array, kernel: Array, stride: int, padding: Padding) -> t
     filters = jnp.moveaxis(kernel, 3, 0)
     filters = pad_maps(filters, ((0, -kernel.shape[0] % stride), (0, -kernel.shape[1] % stride)))
     return fold(pad_maps(x, (whole_blocks(0), whole_blocks(1)))), jnp.moveaxis(fold(filters), 0, 3)
-
-
-def _unit_stride(x: Array, kernel: Array, padding: Padding) -> Array:
-    if tile := winograd.best_tile(x, kernel, padding):
-        return winograd.conv(x, kernel, padding, tile)
-    if x.shape[3] == 1:
-        return _in_blocks(x, kernel, padding)
-    return _direct(x, kernel, padding)
 
 
 def _in_blocks(x: Array, kernel: Array, padding: Padding) -> Array:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxconv.ops.windows import materialized
+from jaxconv.ops.windows import materialized_on_cpu, widened
 
 
 def lrn(
@@ -22,8 +22,9 @@ def lrn(
     if x.size and not plain:
         return _tuned(blocks, size, scale, beta, k).reshape(x.shape)
     window = (1,) * x.ndim + (size,)
-    total = lax.reduce_window(blocks**2, 0.0, lax.add, window, (1,) * blocks.ndim, "SAME")
-    return (blocks / (k + scale * total) ** beta).reshape(x.shape)
+    wide = widened(blocks)
+    total = lax.reduce_window(wide**2, 0.0, lax.add, window, (1,) * wide.ndim, "SAME")
+    return (wide / (k + scale * total) ** beta).astype(x.dtype).reshape(x.shape)
 
 
 def _band(x: Array, size: int) -> Array:
@@ -43,14 +44,11 @@ def _inverse_power(base: Array, beta: float) -> Array:
 def _tuned(x: Array, size: int, scale: float, beta: float, k: float) -> Array:
     """With no gradient to follow, one fused pass over shifted channels beats the product."""
     before = (size - 1) // 2
-    padded = _stored(jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(before, size // 2)]))
-    shifted = [padded[..., i : i + x.shape[-1]] for i in range(size)]
+    padded = materialized_on_cpu(jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(before, size // 2)]))
+    shifted = [widened(padded[..., i : i + x.shape[-1]]) for i in range(size)]
     total = reduce(jnp.add, map(jnp.square, shifted))
-    return _stored(shifted[before] * _inverse_power(k + scale * total, beta))
-
-
-def _stored(x: Array) -> Array:
-    return lax.platform_dependent(x, cpu=materialized, default=lambda x: x)
+    y = shifted[before] * _inverse_power(k + scale * total, beta)
+    return materialized_on_cpu(y.astype(x.dtype))
 
 
 def _forward(

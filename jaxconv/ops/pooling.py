@@ -7,7 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxconv.ops.windows import NO_PADDING, Padding, materialized, pad_maps, window_slices
+from jaxconv.ops import platforms
+from jaxconv.ops.windows import (
+    NO_PADDING,
+    Padding,
+    materialized_on_cpu,
+    pad_maps,
+    widened,
+    window_slices,
+)
 
 
 def max_pool(
@@ -18,19 +26,19 @@ def max_pool(
     def definition(x: Array) -> Array:
         return lax.reduce_window(x, -np.inf, lax.max, *_window(size, stride, padding))
 
-    def on_cpu(x: Array) -> Array:
+    def of_slices(x: Array) -> Array:
         return _max_of_slices(x, x.shape[1:3], size, stride, padding)
 
     if plain or not x.size:
         return definition(x)
-    return lax.platform_dependent(x, cpu=on_cpu, default=definition)
+    return platforms.by_platform(x, cpu=of_slices, cuda=of_slices, default=definition)
 
 
 def avg_pool(x: Array, size: int, stride: int, padding: Padding = NO_PADDING) -> Array:
     """Each window's sum over its `window_areas`."""
-    total = lax.reduce_window(x, 0.0, lax.add, *_window(size, stride, padding))
+    total = lax.reduce_window(widened(x), 0.0, lax.add, *_window(size, stride, padding))
     areas = window_areas(x.shape[1:], size, stride, padding)
-    return total / jnp.asarray(areas[None, :, :, None], x.dtype)
+    return (total / jnp.asarray(areas[None, :, :, None], total.dtype)).astype(x.dtype)
 
 
 def window_areas(shape: tuple[int, ...], size: int, stride: int, padding: Padding) -> np.ndarray:
@@ -56,7 +64,7 @@ def _max_of_slices(x: Array, shape: tuple, size: int, stride: int, padding: Padd
     for axis in (1, 2):
         spare = x.shape[axis] - size
         slices = [lax.slice_in_dim(x, i, i + spare + 1, stride, axis) for i in range(size)]
-        x = materialized(reduce(jnp.maximum, slices))
+        x = materialized_on_cpu(reduce(jnp.maximum, slices))
     return x
 
 
@@ -75,22 +83,22 @@ def _backward(
     shape: tuple, size: int, stride: int, padding: Padding, winner: Array, dy: Array
 ) -> tuple[Array]:
     """Gather instead of scatter: each pixel asks the few windows over it whether it won."""
-    n, rows, columns, channels = dy.shape
+    n, _, _, channels = dy.shape
     reach = -(-size // stride)
     phase = np.arange(stride)
-    dx = jnp.zeros((n, rows + reach - 1, stride, columns + reach - 1, stride, channels), dy.dtype)
+    terms = []
     for i, j in np.ndindex(reach, reach):
         row, column = i * stride + phase[:, None], j * stride + phase
         place = np.where((row < size) & (column < size), row * size + column, size * size)
         shift = ((i, reach - 1 - i), (j, reach - 1 - j))
         winners, values = (pad_maps(a, shift)[:, :, None, :, None] for a in (winner, dy))
-        dx += jnp.where(
-            winners == place.astype(winner.dtype)[None, None, :, None, :, None], values, 0
-        )
+        won = winners == place.astype(winner.dtype)[None, None, :, None, :, None]
+        terms.append(jnp.where(won, widened(values), 0))
+    dx = reduce(jnp.add, terms).astype(dy.dtype)
     dx = dx.reshape(n, dx.shape[1] * stride, dx.shape[3] * stride, channels)
     (top, _), (left, _) = padding
     to_input = ((-top, top + shape[0] - dx.shape[1]), (-left, left + shape[1] - dx.shape[2]))
-    return (materialized(pad_maps(dx, to_input)),)
+    return (materialized_on_cpu(pad_maps(dx, to_input)),)
 
 
 _max_of_slices.defvjp(_forward, _backward)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxconv.ops import platforms
 from jaxconv.ops.windows import materialized
 
 
@@ -13,7 +14,7 @@ def dense(x: Array, kernel: Array, plain: bool = False) -> Array:
     """(batch, inputs) times (inputs, outputs)."""
     if plain or not x.size:
         return x @ kernel
-    return lax.platform_dependent(x, kernel, cpu=_on_cpu, default=jnp.matmul)
+    return platforms.by_platform(x, kernel, cpu=_on_cpu, default=jnp.matmul)
 
 
 @jax.custom_vjp

@@ -9,6 +9,8 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
+from jaxconv.ops import platforms
+
 Padding = tuple[tuple[int, int], tuple[int, int]]
 """((top, bottom), (left, right)). A negative amount crops."""
 
@@ -81,6 +83,16 @@ def materialized(x: Array) -> Array:
 materialized.defjvps(lambda tangent, *_: tangent)
 
 
+def materialized_on_cpu(x: Array) -> Array:
+    """On an accelerator, fusing is what makes a chain of slices fast."""
+    return platforms.by_platform(x, cpu=materialized, default=lambda x: x)
+
+
+def widened(x: Array) -> Array:
+    """In at least float32, for a sum: from Hopper on, XLA would keep one in bfloat16."""
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
 def zero_after(x: Array) -> Array:
     """0, but not before `x` is there. XLA on CPU makes all that it can at the very start."""
     return _unbatched_zero(jnp.isnan(x[(0,) * x.ndim])).astype(x.dtype)
@@ -136,4 +148,4 @@ def few_at_a_time(function: Callable[[Array], Array], size: int, x: Array) -> Ar
 
     if len(x) <= size:
         return function(x)
-    return lax.platform_dependent(x, cpu=on_cpu, default=function)
+    return platforms.by_platform(x, cpu=on_cpu, default=function)
