@@ -6,60 +6,120 @@ from typing import Any
 import torch
 from torch import nn
 
-Row = tuple[dict[str, Any], tuple[int, ...]]
-"""A layer as it is stored in model.json, and its input shape."""
+Row = tuple[dict[str, Any], tuple[int, ...], list]
+"""A layer as it is stored in model.json, its input shape, and the rows of any branches."""
 
 
-def network(rows: list[Row]) -> nn.Sequential:
-    return nn.Sequential(*(module for row in rows for module in _modules(*row)))
+class Network(nn.Module):
+    """Gives the output, and the (weight, logits) of auxiliary classifiers."""
+
+    def __init__(self, rows: list[Row]) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(module for row in rows for module in _modules(*row))
+
+    def forward(self, x: Any) -> tuple[Any, list]:
+        sides = []
+        for layer in self.layers:
+            if not isinstance(layer, _Branches):
+                x = layer(x)
+            elif not layer.loss_weight:
+                x = torch.cat([branch(x)[0] for branch in layer.branches], 1)
+            elif self.training:
+                sides += [(layer.loss_weight, branch(x)[0]) for branch in layer.branches]
+        return x, sides
 
 
-def _modules(layer: dict[str, Any], shape: tuple[int, ...]) -> list[nn.Module]:
+class _Branches(nn.Module):
+    def __init__(self, branches: list[list[Row]], loss_weight: float) -> None:
+        super().__init__()
+        self.branches, self.loss_weight = nn.ModuleList(map(Network, branches)), loss_weight
+
+
+def _modules(layer: dict[str, Any], shape: tuple[int, ...], branches: list) -> list[nn.Module]:
     match layer:
         case {"type": "Conv", "features": out, "size": size, "stride": stride, "pad": pad}:
             # PyTorch cannot round a convolution's size up; this padding gives the same size.
             pad += -(-(-(shape[0] + 2 * pad - size) % stride) // 2) * layer["ceil"]
-            return [nn.Conv2d(shape[2], out, size, stride, pad, groups=layer["groups"])]
+            return [nn.Conv2d(shape[2], out, size, stride, pad, 1, layer["groups"], layer["bias"])]
         case {"type": "Dense", "features": out}:
             return [nn.Flatten(), nn.Linear(torch.Size(shape).numel(), out)]
         case {"type": "MaxPool", "size": size, "stride": stride, "pad": pad, "ceil": ceil}:
             return [nn.MaxPool2d(size, stride, pad, ceil_mode=ceil)]
+        case {"type": "AvgPool", "size": size, "stride": stride, "pad": pad, "ceil": ceil}:
+            return [nn.AvgPool2d(size, stride, pad, ceil_mode=ceil)]
+        case {"type": "AdaptivePool", "rows": rows, "columns": columns}:
+            return [nn.AdaptiveAvgPool2d((rows, columns))]
         case {"type": "LRN", "size": size, "scale": scale, "beta": beta, "k": k}:
             # Over all channels: the same arithmetic, without the cost of splitting the towers.
             return [nn.LocalResponseNorm(size, scale * size, beta, k)]
+        case {"type": "BatchNorm"}:
+            return [nn.BatchNorm2d(shape[2])]
         case {"type": "ReLU"}:
             return [nn.ReLU(inplace=True)]
         case {"type": "Dropout", "rate": rate}:
             return [nn.Dropout(rate)]
+        case {"type": "Flatten"}:
+            return [nn.Flatten()]
+        case {"type": "Branches", "loss_weight": weight}:
+            return [_Branches(branches, weight)]
     raise NotImplementedError(layer["type"])
 
 
 def setup(
-    rows: list[Row], batch: int, train: bool, variant: str, wrap: Callable = lambda model: model
+    rows: list[Row],
+    batch: int,
+    train: bool,
+    variant: str,
+    repeats: int = 1,
+    wrap: Callable = lambda model: model,
 ) -> Callable[[], object]:
-    """`variant` is `eager`, `channels-last` or `compiled` (which is channels-last too)."""
+    """Each `variant` adds to the last: `eager`, `channels-last`, `compiled`, `cuda-graph`."""
     on_gpu = torch.cuda.is_available()
     device = "cuda" if on_gpu else "cpu"
     torch.backends.cudnn.benchmark = True
     layout = torch.contiguous_format if variant == "eager" else torch.channels_last
-    model = wrap(network(rows).to(device, memory_format=layout).train(train))
+    model = wrap(Network(rows).to(device, memory_format=layout).train(train))
     height, width, bands = rows[0][1]
     images = torch.randn(batch, bands, height, width, device=device).to(memory_format=layout)
-    labels = torch.randint(rows[-1][0]["features"], (batch,), device=device)
+    labels = torch.randint(10, (batch,), device=device)
     optimizer = torch.optim.SGD(model.parameters(), 1e-4, 0.9, weight_decay=5e-4, fused=True)
-    forward = torch.compile(model) if variant == "compiled" else model
     bfloat16 = on_gpu and torch.cuda.get_device_capability()[0] >= 8
 
-    def step() -> float:
+    def result() -> Any:
+        # A CUDA graph cannot be captured with autocast's cache of weights.
+        with torch.autocast(device, torch.bfloat16, enabled=bfloat16, cache_enabled=False):
+            logits, sides = model(images)
+            if not train:
+                return logits
+            return sum(w * nn.functional.cross_entropy(x, labels) for w, x in [(1, logits), *sides])
+
+    forward = torch.compile(result) if variant in ("compiled", "cuda-graph") else result
+
+    def step() -> None:
         optimizer.zero_grad()
-        with torch.autocast(device, torch.bfloat16, enabled=bfloat16):
-            loss = nn.functional.cross_entropy(forward(images), labels)
-        loss.backward()
+        forward().backward()
         optimizer.step()
-        return float(loss.item())
 
-    def infer() -> float:
-        with torch.inference_mode(), torch.autocast(device, torch.bfloat16, enabled=bfloat16):
-            return float(forward(images)[0, 0].item())
+    once = step if train else torch.inference_mode()(forward)
+    once = _captured(once) if variant == "cuda-graph" else once
 
-    return step if train else infer
+    def call() -> None:
+        for _ in range(repeats):
+            once()
+        if on_gpu:
+            torch.cuda.synchronize()
+
+    return call
+
+
+def _captured(function: Callable[[], object]) -> Callable[[], object]:
+    """The whole of `function` as one launch, after the warm-up on a side stream that it needs."""
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        for _ in range(3):
+            function()
+    torch.cuda.current_stream().wait_stream(side)
+    with torch.cuda.graph(graph):
+        function()
+    return graph.replay  # type: ignore[no-any-return]

@@ -55,7 +55,7 @@ def _seconds_per_step(
                 "gloo", f"tcp://{address}", world_size=count, rank=rank
             )
             wrap = torch.nn.parallel.DistributedDataParallel
-        step = peer.setup(rows, case.batch, True, "channels-last", wrap)
+        step = peer.setup(rows, case.batch, True, "channels-last", wrap=wrap)
     else:
         from jaxconv.parallel.processes import join
 

@@ -5,7 +5,7 @@ import os
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from benchmarks import workloads
 from benchmarks.sides import SHARED_ENVIRONMENT, Setup, machine, race, speed_ratio
@@ -15,16 +15,24 @@ from jaxconv.cli.tables import print_table
 from jaxconv.console import note
 from jaxconv.errors import UserError
 
-Peer = Literal["eager", "channels-last", "compiled"]
+Peer = Literal["eager", "channels-last", "compiled", "cuda-graph"]
 CPU_BATCH = {"vgg16": 8, "alexnet": 32, "lenet": 64}
-GPU_BATCH = {"vgg16": 128, "alexnet": 512, "lenet": 8192}
+GPU_BATCH = {
+    "alexnet": 512,
+    "vgg16": 128,
+    "nin": 256,
+    "smallcnn": 256,
+    "lenet": 64,
+    "googlenet": 128,
+}
+GPU_REPEATS = 32
 
 
 def main(
-    models: tuple[str, ...] = ("vgg16", "alexnet", "lenet"),
+    models: tuple[str, ...] = (),
     tasks: tuple[Literal["step", "inference"], ...] = ("step",),
     batch_size: int | None = None,
-    peers: tuple[Peer, ...] = ("eager", "channels-last", "compiled"),
+    peers: tuple[Peer, ...] | None = None,
     no_plain: bool = False,
     rounds: int = 5,
     out: Path = Path("runs/benchmarks"),
@@ -32,37 +40,47 @@ def main(
     """Time each side in its own process, in turns.
 
     Args:
+        models: By default three on a CPU, and six on a GPU.
         batch_size: By default one that suits the device for a step, and 1 and 32 for inference.
-        peers: The forms of PyTorch to run; the fastest is the peer.
+        peers: The forms of PyTorch, by default all that the device has. The fastest is the peer.
         no_plain: Leave out the plain definitions.
         out: For step.json and step.png.
     """
-    if peers and not find_spec("torch"):
+    if peers != () and not find_spec("torch"):
         raise UserError("PyTorch is missing: install the `bench` extra, or pass an empty --peers")
     os.environ.update(SHARED_ENVIRONMENT)
     import jax
 
     device = jax.devices()[0]
-    size, usual = (2048, CPU_BATCH) if device.platform == "cpu" else (8192, GPU_BATCH)
+    on_cpu = device.platform == "cpu"
+    size, usual, repeats = (2048, CPU_BATCH, 1) if on_cpu else (8192, GPU_BATCH, GPU_REPEATS)
+    if peers is None:
+        peers = tuple(peer for peer in get_args(Peer) if not (on_cpu and peer == "cuda-graph"))
+    if on_cpu and "cuda-graph" in peers:
+        raise UserError("JAX has found no GPU: leave cuda-graph out of --peers")
     product = race({"matrix product": partial(workloads.matrix_product_side, size)}, rounds)
     peak = 2 * size**3 / product["matrix product"].seconds
     cases = [
-        Case(model, batch, task == "step")
+        Case(model, batch, task == "step", repeats=repeats)
         for task in tasks
-        for model in models
+        for model in models or usual
         for batch in (
             [batch_size] if batch_size else [usual.get(model, 32)] if task == "step" else [1, 32]
         )
     ]
-    results = [measure(case, peers, not no_plain, rounds, peak) for case in cases]
     hardware = machine() | {
         "device": device.device_kind,
         "matrix_product_gflops": round(peak / 1e9),
     }
     out.mkdir(parents=True, exist_ok=True)
-    (out / "step.json").write_text(json.dumps({"machine": hardware, "results": results}, indent=1))
     print(", ".join(f"{name} {value}" for name, value in hardware.items()))
-    show(results)
+    results = []
+    for case in cases:  # each is shown and kept as it comes
+        results.append(measure(case, peers, not no_plain, rounds, peak))
+        show(results[-1])
+        (out / "step.json").write_text(
+            json.dumps({"machine": hardware, "results": results}, indent=1)
+        )
     plot(results, out / "step.png")
 
 
@@ -81,11 +99,11 @@ def measure(case: Case, peers: tuple[Peer, ...], plain: bool, rounds: int, peak:
     flops = case.batch * (3 * sum(layers) - layers[0] if case.train else sum(layers))
     sides = {
         name: {
-            "seconds": timing.seconds,
+            "seconds": timing.seconds / case.repeats,
             "jaxconv_is_faster_by": speed_ratio(timings["jaxconv"], timing),
             "peak_bytes": timing.peak_bytes,
             "compile_seconds": max(timing.first_call - timing.seconds, 0),
-            "share_of_matrix_product_rate": flops / timing.seconds / peak,
+            "share_of_matrix_product_rate": flops * case.repeats / timing.seconds / peak,
         }
         for name, timing in timings.items()
     }
@@ -93,22 +111,19 @@ def measure(case: Case, peers: tuple[Peer, ...], plain: bool, rounds: int, peak:
     return {"case": str(case), "peer": best, "sides": sides}
 
 
-def show(results: list[dict[str, Any]]) -> None:
-    for result in results:
-        rows = [
-            (
-                name + " (peer)" * (name == result["peer"]),
-                f"{1000 * side['seconds']:,.1f}",
-                "{median:.2f}x ({low:.2f} to {high:.2f})".format(**side["jaxconv_is_faster_by"]),
-                f"{side['peak_bytes'] / 1e9:.2f}",
-                f"{side['compile_seconds']:.1f}",
-                f"{side['share_of_matrix_product_rate']:.0%}",
-            )
-            for name, side in result["sides"].items()
-        ]
-        print_table(
-            [result["case"], "ms", "jaxconv's gain", "peak GB", "compile s", "of matmul"], rows
+def show(result: dict[str, Any]) -> None:
+    rows = [
+        (
+            name + " (peer)" * (name == result["peer"]),
+            f"{1000 * side['seconds']:,.2f}",
+            "{median:.2f}x ({low:.2f} to {high:.2f})".format(**side["jaxconv_is_faster_by"]),
+            f"{side['peak_bytes'] / 1e9:.2f}",
+            f"{side['compile_seconds']:.1f}",
+            f"{side['share_of_matrix_product_rate']:.0%}",
         )
+        for name, side in result["sides"].items()
+    ]
+    print_table([result["case"], "ms", "jaxconv's gain", "peak GB", "compile s", "of matmul"], rows)
 
 
 def plot(results: list[dict[str, Any]], path: Path) -> None:

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from benchmarks.workloads import Case, launched, learner_for
+from benchmarks.workloads import Case, constants, launched, learner_for
 from jaxconv.models.layers import Conv, Dense
 from jaxconv.models.summary import summarize
 from jaxconv.parallel.splitting import DATA
@@ -28,7 +28,9 @@ def compiled_abstractly(case: Case, layout: str, devices: list) -> Any:
     rows = NamedSharding(learner.layout.mesh, PartitionSpec(DATA))
     images = jax.ShapeDtypeStruct((case.batch, *learner.shape), np.float32, sharding=rows)
     labels = jax.ShapeDtypeStruct((case.batch,), np.int32, sharding=rows)
-    return launched(learner).lower(learner.abstract_state(), (), (images, labels)).compile()
+    return (
+        launched(learner).lower(learner.abstract_state(), constants(), (images, labels)).compile()
+    )
 
 
 def in_program(text: str) -> int:

@@ -6,15 +6,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jaxconv.models import ConvNet
-    from jaxconv.training.step import Learner
+    from jaxconv.training.step import Constants, Learner
 
 
 @dataclass(frozen=True)
 class Case:
+    """`repeats` steps make one timed call, so that an accelerator's queue does not run empty."""
+
     model: str
     batch: int
     train: bool = True
     width: float = 1.0
+    repeats: int = 1
 
     def __str__(self) -> str:
         return f"{self.model} {'step' if self.train else 'inference'}, batch {self.batch}"
@@ -29,11 +32,21 @@ class Case:
     def rows(self) -> list:
         from jaxconv.models import table
 
+        def rows_of(layers: table.Table, shape: tuple[int, ...]) -> list:
+            rows = []
+            for layer in layers:
+                branches = [rows_of(branch, shape) for branch in getattr(layer, "tables", ())]
+                rows.append((table.to_json(layer), shape, branches))
+                shape = layer.output_shape(shape)
+            return rows
+
         model, shape = self.network()
-        return [(table.to_json(layer), size) for layer, size in table.walk(model.layers, shape)]
+        return rows_of(model.layers, shape)
 
 
-def learner_for(case: Case, devices: list, layout: str = "data", plain: bool = False) -> "Learner":
+def learner_for(
+    case: Case, devices: list, layout: str = "data", plain: bool = False, precision: Any = None
+) -> "Learner":
     """The library's own step, on inputs that are ready: forward, backward, SGD with momentum."""
     from jaxconv import TrainConfig
     from jaxconv.parallel.devices import computes_bfloat16
@@ -51,15 +64,26 @@ def learner_for(case: Case, devices: list, layout: str = "data", plain: bool = F
         optimizer="sgd",
         schedule="constant",
         weight_decay=5e-4,
-        precision="bfloat16" if computes_bfloat16(devices[0]) else "float32",
+        precision=precision or ("bfloat16" if computes_bfloat16(devices[0]) else "float32"),
     )
-    return Learner(model, Layout.create(layout, model, devices), config, shape, lambda _, x: x)
+    return Learner(model, Layout.create(layout, model, devices), config, shape)
+
+
+def constants() -> "Constants":
+    import jax
+    import numpy as np
+
+    from jaxconv.training.step import Constants
+
+    return Constants(np.int32(1), jax.tree_util.Partial(_as_they_are))
+
+
+def _as_they_are(_keys: Any, inputs: Any) -> Any:
+    return inputs
 
 
 def launched(learner: "Learner") -> Any:
-    return learner.layout.launch_step(
-        lambda state, _, batch: learner.step(state, batch), learner.abstract_state()
-    )
+    return learner.layout.launch_step(learner.step, learner.abstract_state())
 
 
 def jaxconv_side(
@@ -70,6 +94,7 @@ def jaxconv_side(
 
     from jaxconv.models.calling import initial_variables
     from jaxconv.parallel.devices import find_devices
+    from jaxconv.training.feed import MOST_STEPS, Resident
 
     jax.config.update("jax_cpu_enable_async_dispatch", False)  # as the commands set it
     learner = learner_for(case, find_devices(devices), layout, plain)
@@ -83,20 +108,36 @@ def jaxconv_side(
     if not case.train:
         variables = jax.jit(lambda: initial_variables(model, jax.random.key(0), learner.shape))()
         forward = jax.jit(lambda v, x: model.apply(v, x.astype(learner.config.precision)))
-        return lambda: jax.block_until_ready(forward(variables, batch[0]))
-    state, launch = learner.initial_state(), launched(learner)
+        return lambda: jax.block_until_ready(
+            [forward(variables, batch[0]) for _ in range(case.repeats)]
+        )
+    state, launch, launches = learner.initializer(), launched(learner), case.repeats
+    shared = learner.layout.place(constants())
+    if (
+        case.model == "lenet" and case.repeats > 1
+    ):  # launches bound it, so it steps as the loop does
+        images, labels = jax.device_get(batch)
+        feed = Resident(
+            learner, jax.ShapeDtypeStruct(learner.shape, np.float32), capacity=case.batch
+        )
+        feed.take(images.__getitem__, labels)
+        launch, launches = feed.launch, 1
+        shared = learner.layout.place(np.int32(case.repeats)), shared, feed.on_devices
+        batch = learner.layout.load_batch(np.asarray, np.indices((case.batch, MOST_STEPS))[0])
 
-    def step() -> None:
+    def steps() -> None:
         nonlocal state
-        state, _ = jax.block_until_ready(launch(state, (), batch))
+        for _ in range(launches):
+            state, _ = launch(state, shared, batch)
+        jax.block_until_ready(state)
 
-    return step
+    return steps
 
 
 def pytorch_side(rows: list, case: Case, variant: str) -> Callable[[], object]:
     from benchmarks import peer
 
-    return peer.setup(rows, case.batch, case.train, variant)
+    return peer.setup(rows, case.batch, case.train, variant, case.repeats)
 
 
 def matrix_product_side(size: int) -> Callable[[], object]:

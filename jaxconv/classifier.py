@@ -1,8 +1,9 @@
 """A trained network with everything that it needs to be used, and its stored form."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cache, cached_property, partial
+from math import prod
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
@@ -22,6 +23,7 @@ from jaxconv.errors import UserError, reading
 from jaxconv.files import read_json, replacing, write_json
 from jaxconv.models import ConvNet, table
 from jaxconv.models.calling import Variables, abstract_variables
+from jaxconv.parallel.devices import scoring_precision
 from jaxconv.parallel.layout import Layout
 
 DESCRIPTION, WEIGHTS = "model.json", "weights.safetensors"
@@ -33,6 +35,8 @@ class Classifier:
 
     Attributes:
         trained_on: an 8-byte digest of each training image, so that evaluation can tell them.
+        trained_in: the precision of its training.
+        precision: that of its predictions. By default `trained_in` where the devices have it.
         devices: those that it predicts on; by default all of this process.
     """
 
@@ -41,7 +45,17 @@ class Classifier:
     preprocessing: Preprocessing
     classes: list[str]
     trained_on: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
+    trained_in: str = field(default="float32", kw_only=True)
+    precision: str | None = field(default=None, kw_only=True)
     devices: Sequence[jax.Device] = field(default=(), kw_only=True)
+
+    def __post_init__(self) -> None:
+        if unknown := {self.trained_in, self.precision or "float32"} - {"float32", "bfloat16"}:
+            raise UserError(f"a precision is float32 or bfloat16, not {unknown.pop()!r}")
+
+    @property
+    def scoring_precision(self) -> str:
+        return self.precision or scoring_precision(self.trained_in, self._layout.mesh.local_devices)
 
     def __repr__(self) -> str:
         return f"Classifier({len(self.classes)} classes, input {self.preprocessing.input_shape})"
@@ -54,10 +68,7 @@ class Classifier:
     def log_probabilities(
         self, images: Images, crops: int = 1, batch_size: int | None = None
     ) -> Iterator[np.ndarray]:
-        outputs = inference.outputs_of(self._layout, self.preprocessing)
-        return self._stream(
-            crops, inference.log_probabilities_of(outputs, crops), images, batch_size
-        )
+        return self._stream(None, images, crops, batch_size)
 
     def features(self, inputs: Inputs, layer: str) -> np.ndarray:
         """(N, features): a named layer's activations, flattened in height, width, channel order."""
@@ -68,20 +79,35 @@ class Classifier:
     ) -> Iterator[np.ndarray]:
         if not isinstance(self.model, ConvNet):
             raise UserError("only a network made from a table of layers has named layers")
-        outputs = inference.outputs_of(
-            replace(self._layout, model=self.model.up_to(layer)), self.preprocessing
-        )
-        return (x.reshape(len(x), -1) for x in self._stream(layer, outputs, images, batch_size))
+        return (x.reshape(len(x), -1) for x in self._stream(layer, images, 1, batch_size))
 
     def _opened(self, inputs: Inputs) -> Images:
         return open_inputs(inputs, self.preprocessing.canvas.bands.in_file)
 
     def _stream(
-        self, key: int | str, forward: Callable, images: Images, batch_size: int | None
+        self, layer: str | None, images: Images, crops: int, batch_size: int | None
     ) -> Iterator[np.ndarray]:
-        launched = self._compiled.setdefault(key, self._layout.launch_forward(forward))
-        loader = Loader(images, self.preprocessing)
-        return inference.stream(launched, self._placed, loader, self._layout, batch_size)
+        layout, loader = self._layout, Loader(images, self.preprocessing)
+        size = inference.batch_size_for(
+            layout, prod(self.preprocessing.crop), len(images), batch_size
+        )
+        batches = inference.batches(loader, layout, size)
+        return self._forward(layer).stream(self._placed, self._views(crops), batches, len(images))
+
+    def _forward(self, layer: str | None) -> inference.Forward:
+        """To a layer's activations, or else to log-probabilities."""
+        if layer not in self._compiled:
+            if layer is None:
+                outputs = inference.outputs_of(self.model, self.scoring_precision)
+                outputs = inference.log_probabilities_of(outputs)
+            else:  # what is learnt from features must hold on any device
+                outputs = inference.outputs_of(self.model.up_to(layer), self.precision or "float32")
+            self._compiled[layer] = inference.Forward(self._layout, outputs)
+        return self._compiled[layer]
+
+    @cached_property
+    def _views(self) -> Callable[[int], list[inference.View]]:
+        return cache(partial(inference.views, self._layout, self.preprocessing))
 
     @cached_property
     def _layout(self) -> Layout:
@@ -92,7 +118,7 @@ class Classifier:
         return self._layout.place(self.variables)
 
     @cached_property
-    def _compiled(self) -> dict[int | str, Callable]:
+    def _compiled(self) -> dict[str | None, inference.Forward]:
         return {}
 
     def save(self, folder: str | Path) -> None:
@@ -105,12 +131,13 @@ class Classifier:
         arrays["trained_on"] = self.trained_on
         if self.preprocessing.mean_image is not None:
             arrays["mean_image"] = np.ascontiguousarray(self.preprocessing.mean_image)
-        with replacing(folder / WEIGHTS) as partial:
-            partial.write_bytes(safetensors.numpy.save(arrays))
+        with replacing(folder / WEIGHTS) as file:
+            file.write_bytes(safetensors.numpy.save(arrays))
         description = {
             "classes": self.classes,
             "preprocessing": self.preprocessing.to_json(),
             "network": describe(self.model),
+            "trained_in": self.trained_in,
         }
         write_json(folder / DESCRIPTION, description)
 
@@ -137,7 +164,8 @@ class Classifier:
             {tuple(map(unquote, k.split("/"))): v for k, v in arrays.items()}
         )
         check_shapes(variables, expected, folder / WEIGHTS)
-        return cls(model, variables, preprocessing, classes, trained_on)
+        trained_in = stored.get("trained_in", "float32")
+        return cls(model, variables, preprocessing, classes, trained_on, trained_in=trained_in)
 
 
 def describe(model: nn.Module) -> dict[str, Any]:

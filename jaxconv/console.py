@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 SECONDS_BETWEEN_LINES = 10
+SLOW_SECONDS = 1.0
 quiet = False
 """Set in every process of a run but the first."""
 
@@ -27,6 +29,17 @@ def note(message: str) -> None:
             print(printable(message), file=sys.stderr, flush=True)
         except BrokenPipeError:  # nobody reads the notes any more, which must not end the work
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+
+
+@contextmanager
+def if_slow(activity: str) -> Iterator[None]:
+    """Says what is going on, if it is not over in a moment."""
+    timer = threading.Timer(SLOW_SECONDS, note, [activity])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 @contextmanager

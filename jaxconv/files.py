@@ -22,6 +22,11 @@ def naming(path: Path) -> Iterator[None]:
         raise OSError(error.errno, error.strerror or str(error), str(path)) from error
 
 
+def sync(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file)
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a name to write to. It replaces `path` once it is complete and on the disk."""
@@ -29,8 +34,7 @@ def replacing(path: Path) -> Iterator[Path]:
     try:
         with naming(path):
             yield partial
-            with partial.open("rb+") as file:
-                os.fsync(file)
+            sync(partial)
             partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

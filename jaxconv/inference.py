@@ -1,73 +1,122 @@
 """Running a network over many images, in order and on all devices."""
 
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxconv.console import progress
+from jaxconv.console import if_slow, progress
 from jaxconv.data.batches import in_order, prefetched
 from jaxconv.data.loader import Loader, Ready
 from jaxconv.data.preprocessing import Preprocessing
 from jaxconv.errors import UserError, check_positive
-from jaxconv.models.calling import Variables, mode
+from jaxconv.models.calling import Variables, matmul_precision, mode
 from jaxconv.parallel.layout import Layout
 
 _PIXELS_PER_DEVICE = {"cpu": 16 * 224 * 224, "other": 128 * 224 * 224}
 
+View = tuple[Preprocessing, Any]
+"""How to get from a canvas to an input: the preprocessing, and the number of one of its crops."""
+Batch = tuple[int, Array]
+"""How many rows count, and the canvases on the devices."""
 
-def outputs_of(
-    layout: Layout, preprocessing: Preprocessing, precision: str = "float32"
-) -> Callable[..., Array]:
-    """`(variables, canvases, view=0)` to the network's outputs for that crop."""
 
-    def outputs(variables: Variables, canvases: Array, view: int | Array = 0) -> Array:
-        inputs = preprocessing.view(canvases, view).astype(precision)
-        with jax.default_matmul_precision("highest" if precision == "float32" else None):
-            return jnp.asarray(layout.model.apply(variables, inputs, **mode(layout.model, False)))
+def apply(model: nn.Module, precision: str, variables: Variables, inputs: Array) -> Array:
+    with matmul_precision(precision):
+        outputs = model.apply(variables, inputs.astype(precision), **mode(model, False))
+    return jnp.asarray(outputs, jnp.float32)
+
+
+def outputs_of(model: nn.Module, precision: str) -> Callable[..., Array]:
+    def outputs(variables: Variables, view: View, canvases: Array) -> Array:
+        return apply(model, precision, variables, view[0].view(canvases, view[1]))
 
     return outputs
 
 
-def log_probabilities_of(outputs: Callable[..., Array], crops: int = 1) -> Callable[..., Array]:
-    """Ten crops are combined as the papers do: by the mean of their probabilities."""
-    if crops not in (1, 10):
-        raise UserError(f"--crops is 1 or 10, not {crops}")
-
-    def log_probabilities(variables: Variables, canvases: Array) -> Array:
-        def of_view(view: int | Array) -> Array:
-            return jax.nn.log_softmax(outputs(variables, canvases, view).astype(jnp.float32))
-
-        if crops == 1:
-            return of_view(0)
-        return jax.nn.logsumexp(jax.lax.map(of_view, jnp.arange(crops)), 0) - np.log(crops).item()
+def log_probabilities_of(outputs: Callable[..., Array]) -> Callable[..., Array]:
+    def log_probabilities(variables: Variables, view: View, canvases: Array) -> Array:
+        return jax.nn.log_softmax(outputs(variables, view, canvases))
 
     return log_probabilities
 
 
-def stream(
-    forward: Callable[..., Array],
-    variables: Variables,
-    loader: Loader | Ready,
-    layout: Layout,
-    batch_size: int | None = None,
-    title: str = "Scoring",
-) -> Iterator[np.ndarray]:
-    """The rows that a launched `forward` gives for each image, a batch at a time."""
-    if batch_size is None:
-        pixels = _PIXELS_PER_DEVICE["cpu" if layout.platform == "cpu" else "other"]
-        batch_size = layout.shards * min(max(pixels // loader.pixels, 1), 256)
-    check_positive(batch_size=batch_size)
-    # One shape for all batches, from few choices, so that little has to be compiled.
-    size = min(batch_size, 1 << max(len(loader) - 1, 0).bit_length())
-    padded = -(-size // layout.shards) * layout.shards
+def views(layout: Layout, preprocessing: Preprocessing, crops: int = 1) -> list[View]:
+    """They are arguments, so that one program serves every crop and any statistics."""
+    if crops not in (1, 10):
+        raise UserError(f"--crops is 1 or 10, not {crops}")
+    placed = layout.place(preprocessing.as_arrays())
+    return [(placed, layout.place(np.int32(number))) for number in range(crops)]
 
-    def load(indices: np.ndarray) -> tuple[np.ndarray, Array]:
-        return indices, layout.load_batch(loader, np.resize(indices, padded))
 
-    with progress(title, len(loader)) as update:
-        for indices, canvases in prefetched(load, in_order(len(loader), size)):
-            yield np.asarray(forward(variables, canvases))[: len(indices)]
-            update(indices[-1] + 1)
+class Forward:
+    """`function(variables, view, canvases)`, launched on a layout."""
+
+    def __init__(self, layout: Layout, function: Callable[..., Array]) -> None:
+        self.layout, self.launch = layout, layout.launch_forward(function)
+        self.compiled: dict[tuple[int, ...], Any] = {}
+
+    def compile(self, variables: Variables, view: View, canvases: Any) -> Any:
+        if canvases.shape not in self.compiled:
+            self.compiled[canvases.shape] = self.launch.lower(variables, view, canvases).compile()
+        return self.compiled[canvases.shape]
+
+    def stream(
+        self,
+        variables: Variables,
+        views: list[View],
+        batches: Iterable[Batch],
+        total: int,
+        title: str = "Scoring",
+    ) -> Iterator[np.ndarray]:
+        """A row for each image. Several views need log-probabilities, which they average."""
+        running: deque[tuple[int, Array]] = deque()
+        # An accelerator starts on the next batch while the host reads the last one.
+        lead, done = int(self.layout.platform != "cpu"), 0
+        with progress(title, total) as update:
+            for count, canvases in batches:
+                if canvases.shape not in self.compiled:
+                    with if_slow("Compiling the network"):
+                        self.compile(variables, views[0], canvases)
+                rows = [self.launch(variables, view, canvases) for view in views]
+                running.append((count, _log_of_mean(rows) if rows[1:] else rows[0]))
+                done += count
+                while len(running) > (lead if done < total else 0):
+                    count, oldest = running.popleft()
+                    yield np.asarray(oldest)[:count]
+                update(done)
+
+
+@jax.jit
+def _log_of_mean(log_probabilities: list[Array]) -> Array:
+    """Crops are combined as the papers do: by the mean of their probabilities."""
+    return jax.nn.logsumexp(jnp.stack(log_probabilities), 0, b=1 / len(log_probabilities))
+
+
+def batch_size_for(layout: Layout, pixels: int, count: int, most: int | None = None) -> int:
+    """For `count` inputs of so many pixels. Few sizes occur, so that little has to be compiled."""
+    check_positive(batch_size=most)
+    if most is None:
+        each = _PIXELS_PER_DEVICE["cpu" if layout.platform == "cpu" else "other"]
+        most = layout.shards * min(max(each // pixels, 1), 256)
+    size = min(most, 1 << max(count - 1, 0).bit_length())
+    return -(-size // layout.shards) * layout.shards
+
+
+def batches(loader: Loader | Ready, layout: Layout, size: int) -> Iterator[Batch]:
+    """All of one shape: the last is filled up with copies."""
+
+    def with_copies(indices: np.ndarray) -> np.ndarray:
+        distinct, places = np.unique(indices, return_inverse=True)
+        return loader(distinct)[places]
+
+    def load(indices: np.ndarray) -> Batch:
+        read = loader if len(indices) == size else with_copies
+        return len(indices), layout.load_batch(read, np.resize(indices, size))
+
+    return prefetched(load, in_order(len(loader), size), layout.batches_ahead)

@@ -1,4 +1,6 @@
 import os
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -6,6 +8,7 @@ import pytest
 
 import jaxconv
 
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # several processes share a GPU
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
@@ -31,6 +34,50 @@ def private_caches(tmp_path_factory):
     jax.config.update("jax_compilation_cache_dir", compiled)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     os.environ["JAXCONV_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@contextmanager
+def cpu_devices():
+    before = jax.config.jax_default_device
+    jax.config.update("jax_default_device", "cpu")  # in every thread, unlike the context manager
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jax, "devices", lambda backend="cpu", find=jax.devices: find(backend))
+        patch.setattr(jax, "local_devices", partial(jax.local_devices, backend="cpu"))
+        yield
+    jax.config.update("jax_default_device", before)
+
+
+@pytest.fixture
+def on_cpu():
+    """For a test that needs several devices, or what only the CPU promises, beside a GPU too."""
+    with cpu_devices():
+        yield
+
+
+@pytest.fixture(scope="module")
+def module_on_cpu():
+    with cpu_devices():
+        yield
+
+
+@pytest.fixture
+def cuda_forms(monkeypatch):
+    """The operators take CUDA's forms, on whatever device there is."""
+
+    def as_on_cuda(*arrays, default, cuda=None, cpu=None):
+        return (cuda or default)(*arrays)
+
+    monkeypatch.setattr("jaxconv.ops.platforms.by_platform", as_on_cuda)
+
+
+@pytest.fixture
+def as_gpu(cuda_forms, monkeypatch):
+    """Every choice is made as for a GPU with bfloat16 and 10 GB to spare."""
+    monkeypatch.setattr("jaxconv.parallel.layout.Layout.platform", "gpu")
+    for module in ("parallel.devices", "training.job"):
+        monkeypatch.setattr(f"jaxconv.{module}.computes_bfloat16", lambda _: True)
+    for module in ("placement", "programs"):
+        monkeypatch.setattr(f"jaxconv.training.{module}.free_memory", lambda _: 10**10)
 
 
 @pytest.fixture

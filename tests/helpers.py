@@ -15,6 +15,9 @@ from jaxconv.data.preprocessing import Preprocessing
 from jaxconv.models import ConvNet
 from jaxconv.models.calling import abstract_variables
 from jaxconv.models.layers import LRN, BatchNorm, Conv, Dense, Dropout, MaxPool, ReLU
+from jaxconv.training.job import complete, draft_job
+
+ROOT = Path(__file__).parents[1]
 
 
 def assert_close(actual, expected, tolerance=1e-5):
@@ -58,15 +61,18 @@ def tiny_net(classes=3):
     )
 
 
+def prepare(*arguments):
+    return complete(draft_job(*arguments))
+
+
 def read_metrics(run):
     return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
 
 
 def python(*args, **options):
-    """A fresh interpreter that imports this checkout."""
-    environment = (
-        os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])} | options.pop("env", {})
-    )
+    """A fresh interpreter that imports this checkout, and leaves any GPU to the tests' own."""
+    settings = {"PYTHONPATH": str(ROOT), "JAX_PLATFORMS": "cpu"}
+    environment = os.environ | settings | options.pop("env", {})
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen([sys.executable, *map(str, args)], env=environment, **pipes | options)
 

@@ -20,6 +20,7 @@ def main(
     skip_unreadable: bool = False,
     batch_size: int | None = None,
     devices: int | None = None,
+    precision: Literal["float32", "bfloat16"] | None = None,
 ) -> None:
     """Score a model, or the mean probabilities of several.
 
@@ -29,6 +30,7 @@ def main(
         crops: The centre, or the centre, the corners and their mirror images.
         dense: Slide the network over whole pictures with these short sides, as VGG did.
         split: By default test if there is one, else validation.
+        precision: By default that of training, on devices that have it; else float32.
     """
     from jaxconv.parallel.devices import find_devices
 
@@ -37,7 +39,7 @@ def main(
         raise UserError("give a model and then a data set: jaxconv evaluate runs/photos photos/")
     chosen = find_devices(devices)
     result = jaxconv.evaluate(
-        [replace(jaxconv.load(path), devices=chosen) for path in paths[:-1]],
+        [replace(jaxconv.load(path), devices=chosen, precision=precision) for path in paths[:-1]],
         paths[-1],
         split=split,
         crops=crops,

@@ -23,6 +23,7 @@ def main(
     skip_unreadable: bool = False,
     batch_size: int | None = None,
     devices: int | None = None,
+    precision: Literal["float32", "bfloat16"] | None = None,
 ) -> None:
     """Classify images: a row for each, with its file name.
 
@@ -31,6 +32,7 @@ def main(
         paths: Image files, and folders to search.
         top_k: How many classes to give for each image.
         out: A .csv file to write instead of printing.
+        precision: By default that of training, on devices that have it; else float32.
     """
     from jaxconv.data.images import Subset
     from jaxconv.data.inputs import open_inputs
@@ -45,7 +47,7 @@ def main(
     if out and out.exists() and out.read_bytes()[:22] not in (b"", b"file,class,probability"):
         raise UserError(f"{out} is already there and holds no predictions: give another name")
     images, chosen = open_inputs(paths), find_devices(devices)
-    classifier = replace(jaxconv.load(model), devices=chosen)
+    classifier = replace(jaxconv.load(model), devices=chosen, precision=precision)
     if skip_unreadable:
         images = Subset(images, readable(images, classifier.preprocessing.canvas))
 

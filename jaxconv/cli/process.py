@@ -5,12 +5,12 @@ import os
 import sys
 from typing import Any
 
-from jaxconv.cli.memory import keep_freed_memory
+from jaxconv import allocator
 from jaxconv.files import cache_folder
 
 
 def tune_process() -> None:
-    """Keep compiled programs between runs, freed memory between steps, and messages short."""
+    """Keep compiled programs between runs, freed memory between CPU steps, and messages short."""
     import absl.logging  # noqa: F401 (it must make its own logger)
     import jax
 
@@ -22,7 +22,9 @@ def tune_process() -> None:
     if not jax.config.values["jax_compilation_cache_dir"] and os.access(existing, os.W_OK):
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
-    keep_freed_memory()
+    # A CPU device then frees its temporaries before it takes the next. Several still overlap.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    allocator.may_tune = True
 
 
 def _without_late_callbacks(failure: Any) -> None:

@@ -1,6 +1,6 @@
 """Random changes to training images, made on the device from one key per example."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 
 import jax
@@ -70,7 +70,7 @@ class Augmentation:
             image = jnp.where(coins[1] < 0.5, image[::-1], image)
         if self.lighting is not None:
             normal = jax.scipy.special.ndtri(colour.clip(1e-7, None))
-            change = normal @ jnp.array(self.lighting / np.array([preprocessing.std[:3]]), "f4")
+            change = normal @ jnp.array(self.lighting, "f4") / jnp.array(preprocessing.std[:3])
             image += jnp.pad(change, (0, image.shape[2] - 3))[None, None]
         return image
 
@@ -80,6 +80,11 @@ class Augmentation:
         angle = jnp.radians(self.rotation * amounts[2])
         cos, sin = jnp.cos(angle), jnp.sin(angle)
         return scale * jnp.array([[cos - sin * slant, -sin], [sin + cos * slant, cos]])
+
+
+jax.tree_util.register_dataclass(
+    Augmentation, ["lighting"], [x.name for x in fields(Augmentation) if x.name != "lighting"]
+)
 
 
 def _jittered(

@@ -1,13 +1,13 @@
 """Which examples make up a batch, and loading batches ahead of their use."""
 
-import os
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache, lru_cache
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from typing import TypeVar
 
 import numpy as np
+
+from jaxconv.data.workers import in_parallel
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -31,22 +31,6 @@ def in_order(count: int, size: int) -> Iterator[np.ndarray]:
 
 
 def prefetched(load: Callable[[T], U], items: Iterable[T], ahead: int = 2) -> Iterator[U]:
-    """`map(load, items)`, run a little ahead in a background thread."""
-    pool = ThreadPoolExecutor(1, "jaxconv-prefetch")
-    pending: deque[Future[U]] = deque()
-    try:
-        for item in items:
-            pending.append(pool.submit(load, item))
-            if len(pending) > ahead:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-@cache
-def decoders() -> ThreadPoolExecutor:
-    """A thread for each core that this process may use. The image codecs release the GIL."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return ThreadPoolExecutor(cores, "jaxconv-decode")
+    """`map(load, items)`, with the next few items loading side by side in background threads."""
+    with ThreadPoolExecutor(ahead, "jaxconv-prefetch") as threads:
+        yield from in_parallel(load, items, threads, ahead)

@@ -1,109 +1,232 @@
-"""Decoded canvases, kept in memory or on disk. Of a set that does not fit, the first are kept."""
+"""Decoded canvases, kept in memory and then on disk, within budgets that follow the machine."""
 
 import hashlib
 import os
 import shutil
+import tempfile
 import weakref
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
+from jaxconv import resources
 from jaxconv.console import note
-from jaxconv.data.images import Images
-from jaxconv.data.manifest import DECODER_VERSION
-from jaxconv.data.preprocessing import Preprocessing
+from jaxconv.data.canvas import Canvas
+from jaxconv.data.images import Images, Subset
+from jaxconv.data.manifest import DECODER_VERSION, stamps_in_order
 
-MEMORY_BYTES = 2 * 10**9
+DISK_RESERVE = 10 * 10**9  # for checkpoints and for everyone else
+_CHECK_EVERY = 32 << 20  # bytes written
+Fill = tuple[float, ...] | None
+"""What stands in for missing pixels; None if the canvases have none."""
 
 
-class MemoryCache:
-    def __init__(self, count: int, preprocessing: Preprocessing, budget: int) -> None:
-        canvas = preprocessing.canvas
-        slots = min(count, budget // canvas.nbytes)
-        self.canvases = np.empty((slots, *canvas.shape), canvas.depth)
-        self.filled = np.zeros(slots, bool)
+class Budget:
+    """Bytes to share out. Other processes take from the same room, so it is watched as well."""
 
-    def read(self, index: int, into: np.ndarray) -> bool:
-        if found := index < len(self.filled) and bool(self.filled[index]):
-            into[:] = self.canvases[index]
+    def __init__(self, size: int, free: Callable[[], int] | None = None) -> None:
+        self.left, self.free = max(size, 0), free
+        self.floor = free() - self.left if free else 0
+        self.unchecked, self.is_spent = 0, False
+
+    def take(self, count: int, each: int) -> int:
+        """How many of `count` slots there is room for."""
+        slots = min(count, self.left // each)
+        self.left -= slots * each
+        return slots
+
+    def allows(self, size: int) -> bool:
+        self.unchecked += size
+        if self.free and self.unchecked > _CHECK_EVERY and not self.is_spent:
+            self.unchecked = 0
+            self.is_spent |= self.free() < self.floor
+        return not self.is_spent
+
+
+class MemoryTier:
+    """The first images. Its pages are taken from the system only when they are written."""
+
+    def __init__(self, count: int, canvas: Canvas, budget: Budget) -> None:
+        self.slots, self.budget = budget.take(count, canvas.nbytes), budget
+        self.canvases = np.empty((self.slots, *canvas.shape), canvas.depth)
+        self.filled = np.zeros(count, bool)
+
+    def read(
+        self, indices: np.ndarray, into: np.ndarray, wanted: np.ndarray, _: Fill
+    ) -> np.ndarray:
+        found = self.filled[indices] & wanted
+        if found.all():  # with `clip`, NumPy writes straight into the batch
+            self.canvases.take(indices, 0, into, "clip")
+        elif found.any():
+            into[found] = self.canvases[indices[found]]
         return found
 
-    def write(self, index: int, canvas: np.ndarray) -> None:
-        if index < len(self.filled):
-            self.canvases[index] = canvas
-            self.filled[index] = True
+    def write(self, indices: np.ndarray, canvases: np.ndarray, _: Fill) -> np.ndarray:
+        kept = (indices < self.slots) & self.budget.allows(canvases.nbytes)
+        self.canvases[indices[kept]] = canvases if kept.all() else canvases[kept]
+        self.filled[indices[kept]] = True
+        return kept
 
 
-class DiskCache:
-    """One file of slots, named after the settings and every source file's stamp.
+class DiskTier:
+    """A sparse file with a slot for each image.
 
-    A slot ends with its checksum, so one that a killed run left half-written is decoded again.
+    A slot ends with a checksum, so one that a killed run left half-written is decoded again. So is
+    one in which another run may have filled missing pixels with another mean.
     """
 
     def __init__(
-        self, images: Images, preprocessing: Preprocessing, folder: Path, budget: int
+        self, file: BinaryIO, name: Path, slots: int, canvas: Canvas, budget: Budget
     ) -> None:
-        content = hashlib.sha256()
-        for index in range(len(images)):
-            content.update(ascii(images.stamp(index)).encode())
-        content.update(f"{DECODER_VERSION} {preprocessing.canvas} {preprocessing.mean}".encode())
-        self.path = folder / f"jaxconv-{content.hexdigest()[:32]}.pixels"
-        self.file = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600)
-        weakref.finalize(self, os.close, self.file)
-        self.slot_bytes = preprocessing.canvas.nbytes + 4
-        self.slots = min(len(images), budget // self.slot_bytes)
-        os.ftruncate(self.file, self.slots * self.slot_bytes)  # sparse
-        os.utime(self.path)
+        self.file, self.name, self.slots, self.budget = file, name, slots, budget
+        self.slot_bytes = canvas.nbytes + 4
+        weakref.finalize(self, file.close)
 
-    def read(self, index: int, into: np.ndarray) -> bool:
-        stored = bytearray(4)
-        if index >= self.slots:
-            return False
-        count = os.preadv(self.file, [into.data.cast("B"), stored], index * self.slot_bytes)
-        return count == self.slot_bytes and stored == _checksum(index, into)
+    def read(
+        self, indices: np.ndarray, into: np.ndarray, wanted: np.ndarray, fill: Fill
+    ) -> np.ndarray:
+        found, stored = np.zeros(len(indices), bool), bytearray(4)
+        marks = _mark(None), _mark(fill)
+        for row in np.flatnonzero(wanted & (indices < self.slots)).tolist():
+            index, pixels = int(indices[row]), into[row].data.cast("B")
+            size = os.preadv(self.file.fileno(), [pixels, stored], index * self.slot_bytes)
+            if size == self.slot_bytes and any(stored):
+                found[row] = int.from_bytes(stored) ^ _checksum(index, pixels) in marks
+        return found
 
-    def write(self, index: int, canvas: np.ndarray) -> None:
-        if index >= self.slots:
-            return
+    def write(self, indices: np.ndarray, canvases: np.ndarray, fill: Fill) -> np.ndarray:
+        kept, mark = (indices < self.slots) & self.budget.allows(canvases.nbytes), _mark(fill)
         try:
-            os.pwrite(
-                self.file, canvas.tobytes() + _checksum(index, canvas), index * self.slot_bytes
-            )
+            for row in np.flatnonzero(kept).tolist():
+                index, pixels = int(indices[row]), canvases[row].data.cast("B")
+                stored = (_checksum(index, pixels) ^ mark).to_bytes(4)
+                os.pwritev(self.file.fileno(), [pixels, stored], index * self.slot_bytes)
         except OSError as error:
             self.slots = 0
-            self.path.unlink(missing_ok=True)
-            os.ftruncate(self.file, 0)
-            note(f"{self.path}: {error.strerror}. Going on without this cache")
+            self.file.truncate(0)
+            note(f"{self.name}: {error.strerror}. Going on without this cache")
+        return kept
 
 
-def _checksum(index: int, canvas: np.ndarray) -> bytes:
-    """Never zero, which is what a slot holds before it is written."""
-    return (zlib.crc32(canvas.data, index) | 1).to_bytes(4, "little")
+def _checksum(index: int, pixels: memoryview) -> int:
+    """Odd, and marks are even: a slot that was written never ends with zeros."""
+    return zlib.crc32(pixels, index) | 1
 
 
-def open_caches(
-    parts: Iterable[tuple[Images, Preprocessing]], folder: Path | None, budget: int | None
-) -> list[MemoryCache | DiskCache]:
-    """A cache for each part of a data set. The budget, in bytes, is shared in order."""
-    if folder:
-        folder.mkdir(parents=True, exist_ok=True)
-    caches: list[MemoryCache | DiskCache] = []
-    in_memory = MEMORY_BYTES if budget is None else budget
-    on_disk = _half_the_room(folder) if folder and budget is None else in_memory
-    for images, preprocessing in parts:
-        size = len(images) * (preprocessing.canvas.nbytes + 4)
-        if folder and images.stamp(0):
-            caches.append(DiskCache(images, preprocessing, folder, on_disk))
-            on_disk = max(on_disk - size, 0)
-        else:
-            caches.append(MemoryCache(len(images), preprocessing, in_memory))
-            in_memory = max(in_memory - size, 0)
-    if folder:
-        _evict(folder, {cache.path for cache in caches if isinstance(cache, DiskCache)}, on_disk)
-    return caches
+def _mark(fill: Fill) -> int:
+    return zlib.crc32(repr(fill).encode()) & ~1
+
+
+@dataclass(frozen=True)
+class Cache:
+    tiers: Sequence[MemoryTier | DiskTier] = ()
+
+    def read(self, indices: np.ndarray, into: np.ndarray, fill: Fill) -> np.ndarray:
+        """Fills the rows that it has, and gives a mask of the others."""
+        absent = np.ones(len(indices), bool)
+        for tier in self.tiers:
+            absent &= ~tier.read(indices, into, absent, fill)
+        return absent
+
+    def write(self, indices: np.ndarray, canvases: np.ndarray, fill: Fill) -> None:
+        for tier in self.tiers:
+            if len(indices):
+                left = ~tier.write(indices, canvases, fill)
+                indices, canvases = indices[left], canvases[left]
+
+
+@dataclass(frozen=True, eq=False)
+class Cached(Subset):
+    """Images that carry their caches into every part that is taken of them."""
+
+    caches: dict[Canvas, Cache]
+
+
+def cache_of(images: Images, canvas: Canvas, indices: np.ndarray) -> tuple[Cache, np.ndarray]:
+    """The cache of these images on this canvas, which may hold nothing, and their slots in it."""
+    while isinstance(images, Subset):
+        if isinstance(images, Cached) and canvas in images.caches:
+            return images.caches[canvas], indices
+        indices, images = images.indices[indices], images.whole
+    return Cache(), indices
+
+
+class Storage:
+    """Where a run's caches go. The first to ask is the first to be served.
+
+    Args:
+        folder: keep them here, for later runs too. Otherwise they go to memory, and what is left
+            over to a file without a name, which the system removes however the run ends.
+        size: bytes in the folder, or else in memory with no file after it. By default half of each.
+        reserved: bytes of memory that training will need.
+    """
+
+    def __init__(
+        self, folder: Path | None = None, size: int | None = None, reserved: int = 0
+    ) -> None:
+        self.folder, self.in_use = folder, set[Path]()
+        self.scratch = resources.scratch_folder() if size is None and not folder else None
+        half = (resources.free_memory() - reserved) // 2
+        self.memory = Budget(half, resources.free_memory) if size is None else Budget(size)
+        if folder:
+            folder.mkdir(parents=True, exist_ok=True)
+        self.disk = _disk_budget(folder or self.scratch) if size is None else Budget(size)
+
+    def cached(self, images: Images, canvas: Canvas) -> Cached:
+        if not isinstance(images, Cached):
+            images = Cached(images, np.arange(len(images)), {})
+        if canvas not in images.caches and not canvas.suits(images):
+            images.caches[canvas] = Cache(self._tiers(images, canvas))
+        return images
+
+    def _tiers(self, images: Images, canvas: Canvas) -> list[MemoryTier | DiskTier]:
+        count, each = len(images), canvas.nbytes + 4
+        if self.folder and images.stamp(0):
+            path = self.folder / _file_name(images, canvas)
+            file = os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "rb+", 0)
+            slots = self.disk.take(count, each)
+            file.truncate(slots * each)
+            os.utime(path)
+            self.in_use.add(path)
+            return [DiskTier(file, path, slots, canvas, self.disk)]
+        memory = MemoryTier(count, canvas, self.memory)
+        if not self.scratch:
+            return [memory]
+        slots = memory.slots + self.disk.take(count - memory.slots, each)
+        file = tempfile.TemporaryFile(buffering=0, dir=self.scratch)  # noqa: SIM115
+        return [memory, DiskTier(file, self.scratch, slots, canvas, self.disk)]
+
+    def evict(self) -> None:
+        """Other runs' files stay, the latest first, while they fit into the rest of the budget."""
+        spare = self.disk.left
+        for path, status in _files(self.folder) if self.folder else ():
+            if path not in self.in_use and (spare := spare - 512 * status.st_blocks) < 0:
+                with suppress(OSError):
+                    path.unlink()
+
+
+def _disk_budget(folder: Path | None) -> Budget:
+    """Half of what is free or holds our earlier caches."""
+    if not folder:
+        return Budget(0)
+    free = shutil.disk_usage(folder).free
+    room = free + sum(512 * status.st_blocks for _, status in _files(folder))
+    budget = Budget(min(room // 2, room - DISK_RESERVE), lambda: shutil.disk_usage(folder).free)
+    budget.floor = room - budget.left
+    return budget
+
+
+def _file_name(images: Images, canvas: Canvas) -> str:
+    """After the settings and every source file's stamp, so that it is never stale."""
+    content = hashlib.sha256(f"{DECODER_VERSION} {canvas}".encode())
+    for _, stamps in stamps_in_order(images):
+        content.update(ascii(stamps).encode())
+    return f"jaxconv-{content.hexdigest()[:32]}.pixels"
 
 
 def _files(folder: Path) -> list[tuple[Path, os.stat_result]]:
@@ -113,15 +236,3 @@ def _files(folder: Path) -> list[tuple[Path, os.stat_result]]:
         with suppress(FileNotFoundError):  # another process has just evicted it
             found.append((path, path.stat()))
     return sorted(found, key=lambda file: -file[1].st_mtime_ns)
-
-
-def _half_the_room(folder: Path) -> int:
-    return (shutil.disk_usage(folder).free + sum(512 * x.st_blocks for _, x in _files(folder))) // 2
-
-
-def _evict(folder: Path, in_use: set[Path], spare: int) -> None:
-    """Other runs' files stay as long as they fit into what is left of the budget."""
-    for path, status in _files(folder):
-        if path not in in_use and (spare := spare - 512 * status.st_blocks) < 0:
-            with suppress(OSError):
-                path.unlink()

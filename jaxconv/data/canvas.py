@@ -8,12 +8,14 @@ from typing import Any, Literal
 import numpy as np
 from PIL import Image
 
+from jaxconv.data import workers
 from jaxconv.data.bands import ENTROPY, Bands
 from jaxconv.data.decoding import Hints, Picture
 from jaxconv.data.images import Images
 from jaxconv.errors import UserError
 
 Size = tuple[int, int]
+_WORTH_A_KERNEL = 128 * 128  # pixels
 
 
 @dataclass(frozen=True)
@@ -52,12 +54,17 @@ class Canvas:
             raise UserError(f"{name}: {error}") from error
         return self.bands.add_computed(resize(pixels, self.size, self.fit))
 
+    def suits(self, images: Images) -> bool:
+        """Whether these are pictures in memory that already have the size."""
+        first = images.stack(np.arange(min(len(images), 1)))
+        has_size = first is not None and first.shape[1:3] == self.size
+        return has_size and ENTROPY not in self.bands.sources
+
     def paint_all(
         self, images: Images, indices: np.ndarray, fill: Sequence[float] | None
     ) -> np.ndarray | None:
-        """Many canvases at once, for pictures in memory that already have the size."""
-        first = images.stack(indices[:1])
-        if first is None or first.shape[1:3] != self.size or ENTROPY in self.bands.sources:
+        """Many canvases at once, if it `suits` the images."""
+        if not self.suits(images):
             return None
         try:
             return self._convert(np.asarray(images.stack(indices)), None, fill)
@@ -120,6 +127,13 @@ def resize(pixels: np.ndarray, size: Size, fit: str = "crop") -> np.ndarray:
         return np.asarray(image.resize(size[::-1], bilinear, box))
 
     if pixels.dtype == np.uint8 and bands == 3:
+        # Loading Numba takes half a second, which only a worker's long job repays.
+        repays = workers.is_worker and height * width > _WORTH_A_KERNEL
+        # Otherwise Pillow 13 shrinks the height first, which rounds differently.
+        if repays and whole and height - rows <= max(2 * (width - columns), 0):
+            from jaxconv.data.resampling import resize_part
+
+            return resize_part(pixels, (rows, columns), part)
         return resized(pixels)
     planes = np.moveaxis(pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32), 2, 0)
     return _rounded(np.stack([resized(plane) for plane in planes], 2), pixels.dtype)

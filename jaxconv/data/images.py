@@ -14,6 +14,8 @@ import numpy as np
 from jaxconv.data.decoding import Hints, Picture, read_bytes, read_file
 from jaxconv.errors import UserError
 
+_WORTH_COPYING = 1 << 20  # bytes; threads resize larger arrays as well as processes do
+
 
 class Images(ABC):
     """Numbered pictures that any thread may read in any order."""
@@ -36,6 +38,10 @@ class Images(ABC):
         """Many pictures at once, if they are in memory."""
         return None
 
+    def portable(self, indices: np.ndarray) -> "Images | None":
+        """Some of the pictures, in a form that another process can read; None if there is none."""
+        return None
+
 
 @dataclass(frozen=True, eq=False)
 class Arrays(Images):
@@ -53,6 +59,11 @@ class Arrays(Images):
 
     def stack(self, indices: np.ndarray) -> np.ndarray | None:
         return self.pixels[indices] if isinstance(self.pixels, np.ndarray) else None
+
+    def portable(self, indices: np.ndarray) -> Images | None:
+        if max(self.pixels[index].nbytes for index in indices) > _WORTH_COPYING:
+            return None
+        return _Fetched.of(self, indices, self.pixels.__getitem__)
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,6 +109,11 @@ class Files(Images):
             return "".join(map(file_stamp, self._parts(index)))
         return None
 
+    def portable(self, indices: np.ndarray) -> Images:
+        rows = indices.tolist()
+        listed = self.listed and (self.listed[0], [self.listed[1][row] for row in rows])
+        return Files(self.root, [self.paths[row] for row in rows], listed)
+
     def _parts(self, index: int) -> list[str]:
         path = os.path.join(self.root, self.paths[index])
         parts = [path]
@@ -122,13 +138,49 @@ class Records(Images):
         return f"{self.source}[{index}]"
 
     def read(self, index: int, hints: Hints) -> Picture:
-        record = self.fetch(index)
-        if isinstance(record, bytes):
-            return read_bytes(record, self.name(index), hints)
-        return Picture(record)
+        return _from_record(self.fetch(index), self.name(index), hints)
 
     def stamp(self, index: int) -> str:
         return f"{self.version}{index}"
+
+    def portable(self, indices: np.ndarray) -> Images:
+        return _Fetched.of(self, indices, self.fetch)
+
+
+@dataclass(frozen=True, eq=False)
+class _Fetched(Images):
+    """Records that have been taken from their source, or the errors that doing so gave."""
+
+    names: list[str]
+    records: list[bytes | np.ndarray | UserError]
+
+    @classmethod
+    def of(cls, images: Images, indices: np.ndarray, fetch: Callable) -> "_Fetched":
+        fetched = cls([], [])
+        for index in indices.tolist():
+            fetched.names.append(images.name(index))
+            try:
+                fetched.records.append(fetch(index))
+            except UserError as error:
+                fetched.records.append(error)
+        return fetched
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def name(self, index: int) -> str:
+        return self.names[index]
+
+    def read(self, index: int, hints: Hints) -> Picture:
+        if isinstance(record := self.records[index], UserError):
+            raise record
+        return _from_record(record, self.names[index], hints)
+
+
+def _from_record(record: bytes | np.ndarray, name: str, hints: Hints) -> Picture:
+    if isinstance(record, bytes):
+        return read_bytes(record, name, hints)
+    return Picture(np.atleast_3d(record))
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,6 +202,13 @@ class Subset(Images):
 
     def stack(self, indices: np.ndarray) -> np.ndarray | None:
         return self.whole.stack(self.indices[indices])
+
+    def portable(self, indices: np.ndarray) -> Images | None:
+        return self.whole.portable(self.indices[indices])
+
+
+def source_of(images: Images) -> Images:
+    return source_of(images.whole) if isinstance(images, Subset) else images
 
 
 def file_stamp(path: str | Path) -> str:

@@ -34,7 +34,9 @@ def open_inputs(inputs: Any, bands: int = 3) -> Images:
             pixels = from_pillow(item) if isinstance(item, Image.Image) else item
             arrays[len(paths)] = as_images([pixels], f"images[{len(paths)}]")[0]
             paths.append(f"images[{len(paths)}]")
-    return _FilesAndArrays(Files(Path(), paths), arrays)
+    if len(arrays) == len(paths):
+        return Arrays(list(arrays.values()), "images")
+    return _FilesAndArrays(Files(Path(), paths), arrays) if arrays else Files(Path(), paths)
 
 
 def _files_at(path: Path) -> list[str]:

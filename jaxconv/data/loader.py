@@ -1,45 +1,59 @@
 """Batches of canvases by index."""
 
 from dataclasses import dataclass
-from math import prod
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxconv.data.batches import decoders
-from jaxconv.data.cache import DiskCache, MemoryCache
+from jaxconv.data import workers
+from jaxconv.data.batches import in_order
+from jaxconv.data.cache import Fill, cache_of
+from jaxconv.data.canvas import Canvas
 from jaxconv.data.images import Images
-from jaxconv.data.preprocessing import Preprocessing
+
+if TYPE_CHECKING:  # workers import this module, and must not wait for JAX
+    from jaxconv.data.preprocessing import Preprocessing
+
+BYTES_PER_READ = 4 << 20  # of the cache, in one thread
 
 
 @dataclass(frozen=True, eq=False)
 class Loader:
+    """It reads and fills the cache that the images carry, if they do. Any thread may call it."""
+
     images: Images
-    preprocessing: Preprocessing
-    cache: MemoryCache | DiskCache | None = None
+    preprocessing: "Preprocessing"
 
     def __len__(self) -> int:
         return len(self.images)
 
-    @property
-    def pixels(self) -> int:
-        return prod(self.preprocessing.crop)
-
     def __call__(self, indices: np.ndarray) -> np.ndarray:
-        canvas, fill, cache = self.preprocessing.canvas, self.preprocessing.mean, self.cache
+        canvas, fill = self.preprocessing.canvas, self.preprocessing.mean
         if (ready := canvas.paint_all(self.images, indices, fill)) is not None:
             return ready
         batch = np.empty((len(indices), *canvas.shape), canvas.depth)
+        cache, slots = cache_of(self.images, canvas, indices)
 
-        def load(row: int, index: int) -> None:
-            picture = self.images.read(index, canvas.hints)
-            batch[row] = canvas.paint(picture, self.images.name(index), fill)
-            if cache:
-                cache.write(index, batch[row])
+        def read(rows: np.ndarray) -> np.ndarray:
+            return rows[cache.read(slots[rows], batch[rows[0] : rows[-1] + 1], fill)]
 
-        rows = enumerate(indices.tolist())
-        absent = [(row, i) for row, i in rows if not (cache and cache.read(i, batch[row]))]
-        list(decoders().map(lambda place: load(*place), absent))
+        def decode(rows: np.ndarray) -> None:
+            batch[rows] = canvases = workers.apply(_paint, self.images, indices[rows], canvas, fill)
+            cache.write(slots[rows], canvases, fill)
+
+        parts = list(in_order(len(indices), max(BYTES_PER_READ // canvas.nbytes, 1)))
+        is_large = len(parts) > 1 and cache.tiers
+        absent = workers.in_parallel(read, parts) if is_large else map(read, parts)
+        tasks = workers.tasks(np.concatenate([np.arange(0), *absent]))
+        list(workers.in_parallel(decode, tasks))
         return batch
+
+
+def _paint(images: Images, canvas: Canvas, fill: Fill) -> np.ndarray:
+    canvases = np.empty((len(images), *canvas.shape), canvas.depth)
+    for row in range(len(images)):
+        canvases[row] = canvas.paint(images.read(row, canvas.hints), images.name(row), fill)
+    return canvases
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,10 +64,6 @@ class Ready:
 
     def __len__(self) -> int:
         return len(self.examples)
-
-    @property
-    def pixels(self) -> int:
-        return prod(self.examples.shape[-3:-1])
 
     def __call__(self, indices: np.ndarray) -> np.ndarray:
         return self.examples[indices]

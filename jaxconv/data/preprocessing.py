@@ -1,14 +1,17 @@
 """Everything between a picture and a network's input. A model is stored with one of these."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxconv.data.bands import Bands
 from jaxconv.data.canvas import Canvas, Size
+
+_STATISTICS = ("mean", "std", "mean_image")
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +30,7 @@ class Preprocessing:
 
     @property
     def input_shape(self) -> tuple[int, int, int]:
-        return *self.crop, len(self.mean)
+        return *self.crop, self.canvas.shape[2]
 
     @property
     def margin(self) -> Size:
@@ -36,6 +39,15 @@ class Preprocessing:
     @property
     def centre(self) -> Size:
         return self.margin[0] // 2, self.margin[1] // 2
+
+    def as_arrays(self) -> "Preprocessing":
+        """A pytree of float32 arrays, which a compiled function can take as an argument."""
+        arrays: dict[str, Any] = {
+            name: np.asarray(value, np.float32)
+            for name in _STATISTICS
+            if (value := getattr(self, name)) is not None
+        }
+        return replace(self, **arrays)
 
     def normalize(self, canvases: Array) -> Array:
         offset = self.mean if self.mean_image is None else self.mean_image
@@ -70,3 +82,6 @@ class Preprocessing:
         bands = Bands(**tuples(stored["canvas"]["bands"]))
         canvas = Canvas(**tuples(stored["canvas"] | {"bands": bands}))
         return cls(**tuples(stored | {"canvas": canvas}), mean_image=mean_image)
+
+
+jax.tree_util.register_dataclass(Preprocessing, _STATISTICS, ("canvas", "crop"))

@@ -1,18 +1,20 @@
-"""The one pass over every image before training: faults, duplicates and statistics."""
+"""The one pass over every image before training: faults, duplicates, statistics, and its cache."""
 
 import hashlib
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
 from jaxconv.console import note, progress
-from jaxconv.data.batches import decoders, in_order
+from jaxconv.data import workers
+from jaxconv.data.batches import in_order
+from jaxconv.data.cache import cache_of
 from jaxconv.data.canvas import Canvas, depth_of, missing_pixels
 from jaxconv.data.dataset import Dataset
 from jaxconv.data.decoding import Hints
 from jaxconv.data.images import Images
-from jaxconv.data.manifest import Manifest
+from jaxconv.data.manifest import Manifest, stamps_in_order
 from jaxconv.errors import UserError
 
 _CHUNK = 256
@@ -32,29 +34,56 @@ class Survey:
 
 
 def survey(images: Images, canvas: Canvas | None, title: str, least_bands: int = 0) -> Survey:
-    """Decode what the manifest does not know. Without a canvas no statistics are taken."""
+    """Decode what the manifest does not know, into the images' cache if they carry one.
+
+    Without a canvas no statistics are taken.
+    """
+    if canvas and (found := _survey_in_memory(images, canvas)):
+        return found
     records, faults = np.zeros(len(images), _record_type(canvas)), {}
     hints = canvas.hints if canvas else Hints(_SAMPLED_SIDE, least_bands)
-    examine = partial(_examine, images, canvas, hints)
-    with Manifest((canvas, hints)) as manifest, progress(title, len(images)) as update:
-        for indices in in_order(len(images), _CHUNK):
-            if canvas and (ready := canvas.paint_all(images, indices, None)) is not None:
-                missing = np.isnan(ready).sum((1, 2, 3))
-                records[indices] = _describe(ready, canvas, ready.shape[1:], canvas.depth, missing)
-                continue
-            stamps = {index: images.stamp(index) for index in indices.tolist()}
-            known = manifest.get(stamps)
+    stamps: dict[int, str | None] = {}
+
+    def unknown() -> Iterator[np.ndarray]:
+        for indices, chunk in stamps_in_order(images):
+            stamps.update(asked := dict(zip(indices.tolist(), chunk, strict=True)))
+            known = manifest.get(asked)
             records[list(known)] = np.frombuffer(b"".join(known.values()), records.dtype)
-            unknown = [index for index in stamps if index not in known]
-            found = dict(zip(unknown, decoders().map(examine, unknown), strict=True))
-            for index, result in found.items():
-                if isinstance(result, str):
-                    faults[index] = result
+            for index in known:
+                del stamps[index]
+            if not stamps:  # else the work that is under way shows the progress
+                update(indices[-1] + 1)
+            yield from workers.tasks(np.setdiff1d(indices, list(known)))
+
+    def examine(indices: np.ndarray) -> tuple[np.ndarray, Survey]:
+        found, rows, canvases = workers.apply(_examine, images, indices, canvas, hints)
+        if canvas:
+            cache, slots = cache_of(images, canvas, indices[rows])
+            cache.write(slots, canvases, None)
+        return indices, found
+
+    with Manifest((canvas, hints)) as manifest, progress(title, len(images)) as update:
+        for indices, found in workers.in_parallel(examine, unknown()):
+            records[indices] = found.records
+            for row, index in enumerate(indices.tolist()):
+                stamp = stamps.pop(index)
+                if row in found.faults:
+                    faults[index] = found.faults[row]
                 else:
-                    records[index] = result[0]
-            manifest.put({stamps[i]: records[i].tobytes() for i in unknown if i not in faults})
+                    manifest.put(stamp, found.records[row : row + 1].tobytes())
             update(indices[-1] + 1)
     return Survey(records, faults)
+
+
+def _survey_in_memory(images: Images, canvas: Canvas) -> Survey | None:
+    records = np.zeros(len(images), _record_type(canvas))
+    for indices in in_order(len(images), _CHUNK):
+        if (ready := canvas.paint_all(images, indices, None)) is None:
+            return None
+        records[indices] = _describe(ready, canvas)
+        records["missing"][indices] = np.isnan(ready).sum((1, 2, 3))
+    records["shape"], records["depth"] = canvas.shape, canvas.depth
+    return Survey(records, {})
 
 
 def readable(images: Images, canvas: Canvas) -> np.ndarray:
@@ -87,26 +116,41 @@ def _record_type(canvas: Canvas | None) -> np.dtype:
     return np.dtype([*facts, *moments, ("colour", "<f4", (3, 3))])
 
 
-def _examine(images: Images, canvas: Canvas | None, hints: Hints, index: int) -> np.ndarray | str:
-    try:
-        picture = images.read(index, hints)
-        pixels = picture.pixels
-        seen = canvas.paint(picture, images.name(index), None) if canvas else pixels
-    except UserError as error:
-        return str(error)
-    shape = *(picture.full_size or pixels.shape[:2]), pixels.shape[2]
-    missing = missing_pixels(pixels, picture.nodata)
-    count = 0 if missing is None else missing.sum()
-    return _describe(seen[None], canvas, shape, depth_of(pixels.dtype), count)
+def _examine(
+    images: Images, canvas: Canvas | None, hints: Hints
+) -> tuple[Survey, list[int], np.ndarray]:
+    """Also the rows and canvases of the images that miss no pixel: the fill is not yet known."""
+    records, faults = np.zeros(len(images), _record_type(canvas)), {}
+    canvases = np.empty((len(images), *canvas.shape), canvas.depth) if canvas else np.empty(0)
+    facts, complete = records[["shape", "depth", "missing"]].copy(), list[int]()
+    for row in range(len(images)):
+        try:
+            picture = images.read(row, hints)
+            pixels = picture.pixels
+            seen = canvas.paint(picture, images.name(row), None) if canvas else pixels
+        except UserError as error:
+            faults[row] = str(error)
+            continue
+        shape = *(picture.full_size or pixels.shape[:2]), pixels.shape[2]
+        missing = missing_pixels(pixels, picture.nodata)
+        facts[row] = shape, depth_of(pixels.dtype), 0 if missing is None else missing.sum()
+        if canvas and missing is None:
+            canvases[len(complete)] = seen
+            complete.append(row)
+        else:
+            records[row] = _describe(seen[None], canvas)[0]
+    if complete:
+        records[complete] = _describe(canvases[: len(complete)], canvas)
+    records[["shape", "depth", "missing"]] = facts
+    return Survey(records, faults), complete, canvases[: len(complete)]
 
 
-def _describe(
-    pixels: np.ndarray, canvas: Canvas | None, shape: tuple, depth: str, missing: np.ndarray | int
-) -> np.ndarray:
+def _describe(pixels: np.ndarray, canvas: Canvas | None) -> np.ndarray:
+    """Records with the digests and the statistics filled in."""
     records = np.zeros(len(pixels), _record_type(canvas))
-    records["shape"], records["depth"], records["missing"] = shape, depth, missing
     digests = (
-        hashlib.sha1(image.tobytes(), usedforsecurity=False).digest()[:8] for image in pixels
+        hashlib.sha1(image.data, usedforsecurity=False).digest()[:8]
+        for image in np.ascontiguousarray(pixels)
     )
     records["digest"] = np.frombuffer(b"".join(digests), "<u8")
     if not canvas:
@@ -114,14 +158,16 @@ def _describe(
     step = max(1, min(canvas.size) // _SAMPLED_SIDE)
     sample = np.moveaxis(pixels[:, ::step, ::step], 3, 1).astype(np.float64, order="C")
     sample = sample.reshape(*sample.shape[:2], -1)
-    valid = ~np.isnan(sample)
-    counts = np.maximum(valid.sum(2), 1)
-    mean = np.where(valid, sample, 0).sum(2) / counts
-    centred = np.where(valid, sample - mean[..., None], 0)
-    records["valid"], records["mean"] = valid.mean(2), mean
-    records["variance"] = (centred**2).sum(2) / counts
+    missing = np.isnan(sample)
+    valid = sample.shape[2] - np.count_nonzero(missing, 2)
+    sample[missing] = 0
+    mean = sample.sum(2) / np.maximum(valid, 1)
+    sample -= mean[..., None]
+    sample[missing] = 0
+    records["valid"], records["mean"] = valid / sample.shape[2], mean
+    records["variance"] = np.vecdot(sample, sample) / np.maximum(valid, 1)
     if canvas.shape[2] >= 3:
-        records["colour"] = centred[:, :3] @ centred[:, :3].swapaxes(1, 2) / sample.shape[2]
+        records["colour"] = np.vecdot(sample[:, :3, None], sample[:, None, :3]) / sample.shape[2]
     return records
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxconv import inference
 from jaxconv.classifier import Classifier
 from jaxconv.console import progress
 from jaxconv.data.batches import prefetched
@@ -69,8 +70,8 @@ def log_probabilities(
     @jax.jit
     def both_ways(variables: Variables, canvas: Array) -> Array:
         inputs = preprocessing.normalize(jnp.stack([canvas, canvas[:, ::-1]]))
-        with jax.default_matmul_precision("highest"):
-            return jax.nn.log_softmax(jnp.asarray(model.apply(variables, inputs)))
+        logits = inference.apply(model, classifier.scoring_precision, variables, inputs)
+        return jax.nn.log_softmax(logits)
 
     with progress("Scoring", len(images)) as update:
         for done, canvases in enumerate(prefetched(load, range(len(images))), 1):

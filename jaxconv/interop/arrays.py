@@ -4,7 +4,7 @@ from importlib.resources import files
 
 import numpy as np
 
-from jaxconv.data.batches import decoders
+from jaxconv.data import workers
 from jaxconv.errors import UserError
 from jaxconv.models.layers import Conv, Linear, Shape
 
@@ -29,7 +29,7 @@ def kernel_from_channels_first(
         part = np.s_[..., start : start + 16]
         result[part] = finite(kernel[part], layer.name, source)
 
-    list(decoders().map(copy, range(0, layer.features, 16)))
+    list(workers.pool().map(copy, range(0, layer.features, 16)))
     return result.reshape(ours)
 
 

@@ -1,6 +1,7 @@
 """Finding the devices, or making them on a machine without accelerators."""
 
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 
 import jax
@@ -49,5 +50,17 @@ def computes_bfloat16(device: jax.Device) -> bool:
     return device.platform == "tpu" or (capability.isdigit() and int(capability) >= 8)
 
 
+def scoring_precision(trained_in: str, devices: Sequence[jax.Device]) -> str:
+    """That of training, unless these devices would only imitate it, and slowly."""
+    return trained_in if computes_bfloat16(devices[0]) else "float32"
+
+
+def free_memory(devices: Sequence[jax.Device]) -> int:
+    """On the fullest of these accelerators, of JAX's share. A tenth is left for fragmentation."""
+    reports = [device.memory_stats() or {} for device in devices]
+    return min(int(0.9 * x.get("bytes_limit", 0) - x.get("bytes_in_use", 0)) for x in reports)
+
+
 def is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, MemoryError) or "out of memory" in str(error).lower()
+    signs = "out of memory", "resource_exhausted: failed to allocate"
+    return isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs)

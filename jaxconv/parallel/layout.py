@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import wraps
 from typing import Any
 
 import flax.linen as nn
@@ -75,6 +76,11 @@ class Layout:
     def platform(self) -> str:
         return str(self.mesh.devices.flat[0].platform)
 
+    @property
+    def batches_ahead(self) -> int:
+        """How many load at once. One thread copies no faster than one GPU trains."""
+        return 2 if self.platform == "cpu" else min(2 + 2 * len(self.mesh.local_devices), 8)
+
     def specs(self, tree: Tree) -> Tree:
         def spec(path: tuple, leaf: Array) -> P:
             is_split = self._is_split(path) and leaf.ndim > 0
@@ -84,6 +90,15 @@ class Layout:
 
     def shardings(self, tree: Tree) -> Tree:
         return jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), self.specs(tree))
+
+    def abstract(self, tree: Tree, is_batch: bool = False) -> Tree:
+        """The shapes and shardings that `place` or `load_batch` would give, to compile for."""
+        rows = jax.tree.map(lambda _: NamedSharding(self.mesh, P(DATA)), tree)
+        return jax.tree.map(
+            lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
+            tree,
+            rows if is_batch else self.shardings(tree),
+        )
 
     def place(self, tree: Tree) -> Tree:
         """From arrays that every process has whole."""
@@ -135,35 +150,25 @@ class Layout:
         parts = [value for path, value in leaves if self._is_split(path)]
         return whole + (lax.psum(sum(parts), self.split_axis) if parts else 0)
 
-    def launch_step(self, step: Callable, state: Tree, deterministic: bool = False) -> Callable:
+    def launch_step(self, step: Callable, state: Tree, deterministic: bool = False) -> Any:
         """Compile `step(state, shared, batch) -> (state, metrics)`, donating the state."""
         options = {"xla_gpu_deterministic_ops": True} if deterministic else None
-        if self.name != "pmap":
-            specs = self.specs(state)
-            on_mesh = self._map(step, (specs, P(), P(DATA)), (specs, P()))
-            return jax.jit(on_mesh, donate_argnums=0, compiler_options=options)
-        if deterministic and self.platform == "gpu":
-            raise UserError("jax.pmap takes no compiler options: use --parallel data")
-        mapped = jax.pmap(
-            step,
-            DATA,
-            in_axes=(None, None, 0),
-            out_axes=None,
-            devices=list(self.mesh.devices.flat),
+        specs = self.specs(state)
+        mapped = self._map(step, (specs, P(), P(DATA)), (specs, P()))
+        return jax.jit(
+            self._pmapped(step) if self.name == "pmap" else mapped,
+            out_shardings=(self.shardings(state), NamedSharding(self.mesh, P())),
             donate_argnums=0,
+            compiler_options=options,
         )
 
-        def launch(state: Tree, shared: Tree, batch: Tree) -> Tree:
-            by_device = jax.tree.map(lambda x: x.reshape(self.shards, -1, *x.shape[1:]), batch)
-            return mapped(state, shared, by_device)
+    def launch_forward(self, forward: Callable) -> Any:
+        """Compile `forward(variables, shared, batch) -> rows`; every device gets all the rows."""
 
-        return launch
-
-    def launch_forward(self, forward: Callable) -> Callable:
-        """Compile `forward(variables, batch) -> rows`; every device gets all the rows."""
-
-        def on_mesh(variables: Tree, batch: Tree) -> Array:
-            return self._map(forward, (self.specs(variables), P(DATA)), P(DATA))(variables, batch)
+        @wraps(forward)
+        def on_mesh(variables: Tree, shared: Tree, batch: Tree) -> Array:
+            specs = self.specs(variables), P(), P(DATA)
+            return self._map(forward, specs, P(DATA))(variables, shared, batch)
 
         return jax.jit(on_mesh, out_shardings=NamedSharding(self.mesh, P()))
 
@@ -172,6 +177,17 @@ class Layout:
         return jax.shard_map(
             function, mesh=self.mesh, in_specs=inputs, out_specs=outputs, check_vma=False
         )
+
+    def _pmapped(self, step: Callable) -> Callable:
+        devices = list(self.mesh.devices.flat)
+        mapped = jax.pmap(step, DATA, in_axes=(None, None, 0), out_axes=None, devices=devices)
+
+        @wraps(step)
+        def on_whole_batch(state: Tree, shared: Tree, batch: Tree) -> Tree:
+            by_device = jax.tree.map(lambda x: x.reshape(self.shards, -1, *x.shape[1:]), batch)
+            return mapped(state, shared, by_device)
+
+        return on_whole_batch
 
     def _is_split(self, path: tuple) -> bool:
         return len(path) > 1 and getattr(path[-2], "key", None) in self.split_layers

@@ -1,9 +1,12 @@
 """Orbax checkpoints: the latest two and the best, each verified when it is read."""
 
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +17,7 @@ from jax import Array, lax
 
 from jaxconv.console import note
 from jaxconv.errors import UserError
+from jaxconv.files import sync
 from jaxconv.parallel.devices import is_out_of_memory
 from jaxconv.parallel.processes import barrier, is_chief
 from jaxconv.training.history import History
@@ -32,13 +36,16 @@ class _Keep:
 
 
 class Checkpoints:
-    """Saving blocks: in the background, a failure would surface long after its cause."""
+    """A copy of the state is written in the background, one at a time, while the steps go on."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.keep = folder, _Keep()
+        self.writer = ThreadPoolExecutor(1, "jaxconv-save")
+        self.saves: deque[Future] = deque()
+        self.failed = False
         options = ocp.CheckpointManagerOptions(
             preservation_policy=self.keep,
-            enable_async_checkpointing=False,
+            enable_async_checkpointing=jax.process_count() > 1,
             cleanup_tmp_directories=True,
         )
         handlers = {
@@ -50,18 +57,61 @@ class Checkpoints:
                 folder.resolve(), options=options, item_handlers=handlers
             )
 
-    def save(self, state: State, history: History) -> None:
+    def save(self, state: State, history: History, log: Path, required: bool = True) -> None:
+        """`log` reaches the disk first, since the history counts its bytes.
+
+        If an earlier save is still under way, one that is not `required` does not wait for it. It
+        is left out, or if it is the best so far, it takes the place of any that has yet to begin.
+        """
+        self.check()
+        if required or jax.process_count() > 1:  # processes could not agree on what to leave out
+            self.wait()
+        elif self.saves and history.best_step != history.step:
+            return
+        elif len(self.saves) > 1 and self.saves[-1].cancel():
+            self.saves.pop()
         finite, checksum = jax.device_get(_inspect(state))
         if not finite:
+            self.wait()
             raise diverged("a weight", history.step)
+        # The next step overwrites the state.
+        write = partial(self._write, _copy(state), replace(history), int(checksum), log)
+        if jax.process_count() > 1:
+            write()  # orbax begins with collectives, which no other thread may come between
+            self.saves.append(self.writer.submit(self._finish))
+        else:
+            self.saves.append(self.writer.submit(write))
+
+    def check(self) -> None:
+        """Raise the error of a save that has failed."""
+        while self.saves and self.saves[0].done():
+            self.saves.popleft().result()
+
+    def wait(self) -> None:
+        while self.saves:
+            self.saves.popleft().result()
+
+    def close(self) -> None:
+        """Let the save that is under way end, before the folder is given up."""
+        self.writer.shutdown()
+
+    def _write(self, state: State, history: History, checksum: int, log: Path) -> None:
+        if self.failed:  # later ones could push the last good checkpoint out
+            return
         self.keep.best = self.keep.best[1], history.best_step
         items = ocp.args.Composite(
             state=ocp.args.PyTreeSave(_by_name(state)),
-            history=ocp.args.JsonSave({"checksum": int(checksum), **asdict(history)}),
+            history=ocp.args.JsonSave({"checksum": checksum, **asdict(history)}),
         )
         with self._writing():
+            if is_chief():
+                sync(log)
             if not self.manager.save(history.step, args=items, force=True):
                 raise OSError(f"step {history.step} was not written")
+
+    def _finish(self) -> None:
+        with self._writing():
+            self.manager.wait_until_finished()
 
     def restore(self, step: int, like: State) -> tuple[State, History]:
         """Into the shardings of `like`, whichever layout saved it."""
@@ -114,6 +164,7 @@ class Checkpoints:
         try:
             yield
         except Exception as error:  # tensorstore reports a full disk as ValueError
+            self.failed = True
             full = "No space left" in str(error)
             cause = "the disk is full" if full else str(error).strip().partition("\n")[0][:200]
             raise OSError(f"{self.folder}: cannot save a checkpoint ({cause})") from error
@@ -131,6 +182,11 @@ def _by_name(state: State) -> dict[str, Any]:
     leaves = jax.tree.leaves_with_path(state)
     names = (jax.tree_util.keystr(path, simple=True, separator=":") for path, _ in leaves)
     return {name.replace("/", "|"): leaf for name, (_, leaf) in zip(names, leaves, strict=True)}
+
+
+@jax.jit
+def _copy(state: State) -> State:
+    return jax.tree.map(jnp.copy, state)  # type: ignore[no-any-return]
 
 
 @jax.jit

@@ -136,9 +136,9 @@ class TrainConfig(CommonConfig):
     processes: int | None = None
     process_id: int | None = None
     cache_dir: str | None = None
-    """Keep decoded pixels in this folder instead of in memory."""
+    """Keep decoded pixels in this folder, for later runs too, instead of in memory."""
     cache_size: str | None = None
-    """For decoded pixels, such as 500MB: 2GB of memory, or half the free disk."""
+    """A limit for decoded pixels, such as 500MB. By default half the free memory, then disk."""
 
     def __post_init__(self) -> None:
         for name in ("image_size", "resize"):

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,10 +33,11 @@ class Examples:
     identity: dict[str, Any]
 
     @property
-    def scored(self) -> tuple[str, Split]:
+    def scored(self) -> tuple[str, str]:
+        """The split on which the run is judged, and what to call it."""
         if "test" in self.splits:
-            return "test", self.splits["test"]
-        return HELD_OUT if self.held_out else "val", self.splits["val"]
+            return "test", "test"
+        return "val", HELD_OUT if self.held_out else "val"
 
 
 def check_trainable(dataset: Dataset) -> None:
@@ -48,9 +50,30 @@ def check_trainable(dataset: Dataset) -> None:
         )
 
 
+def parts_read(dataset: Dataset, config: TrainConfig) -> list[str]:
+    return (
+        ["train"] if config.folds else [x for x in ("train", "val", "test") if x in dataset.splits]
+    )
+
+
+def expected_counts(dataset: Dataset, config: TrainConfig) -> dict[str, int]:
+    """Of each split, before the scan has found the copies and the unreadable files."""
+    counts = {name: len(dataset.splits[name]) for name in parts_read(dataset, config)}
+    if _holds_out(counts, config):
+        counts["val"] = round(
+            counts["train"] * (1 / config.folds if config.folds else config.holdout)
+        )
+        counts["train"] = max(counts["train"] - counts["val"], 1)
+    return counts
+
+
+def _holds_out(parts: Container[str], config: TrainConfig) -> bool:
+    return "val" not in parts and ("test" not in parts or config.chooses_on_validation)
+
+
 def select(dataset: Dataset, canvas: Canvas, config: TrainConfig, known_classes: bool) -> Examples:
     """`known_classes`: pretrained weights have these very classes, so one may lack images."""
-    names = ["train"] if config.folds else list(dataset.splits)
+    names = parts_read(dataset, config)
     surveys = {
         name: survey(dataset.splits[name].images, canvas, f"Reading {name}") for name in names
     }
@@ -82,7 +105,7 @@ def select(dataset: Dataset, canvas: Canvas, config: TrainConfig, known_classes:
             f"{len(splits[name]):,} images ({hashlib.sha256(content).hexdigest()[:16]})"
         )
     train, trained, held_out = splits["train"], records["train"], False
-    if "val" not in splits and ("test" not in splits or config.chooses_on_validation):
+    if _holds_out(splits, config):
         mask = _validation_mask(train.labels, trained["digest"], config)
         splits |= {
             "train": train.take(np.flatnonzero(~mask)),

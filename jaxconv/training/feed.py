@@ -3,119 +3,178 @@
 import time
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, ShapeDtypeStruct, lax
 
 from jaxconv.console import progress
 from jaxconv.data.batches import in_order, prefetched, training_batch
 from jaxconv.parallel.layout import Tree
-from jaxconv.training.step import Learner, State
+from jaxconv.training.step import Constants, Learner, State
 
 MOST_STEPS = 32
 DISPATCH_SECONDS = 0.2
+UPLOAD_BYTES = 64 << 20
 
-Advance = Callable[[State], tuple[State, Tree]]
-"""Takes some steps, and gives arrays of their metrics, which may be longer than needed."""
-Dispatches = Generator[tuple[int, Advance], None, None]
+Load = Callable[[np.ndarray], np.ndarray]
+Dispatches = Generator[tuple[int, Tree, Tree], None, None]
+"""For each launch: how many steps it takes, what all devices share, and what they divide."""
 
 
 @dataclass(eq=False)
 class Feed:
-    """One run's examples, and the launches that consume them.
+    """A step that can be compiled before there are examples, and then its examples.
+
+    `launch` gives arrays of the steps' metrics, which may be longer than needed.
 
     Attributes:
-        resident: keep all examples on the devices, and take many steps in one dispatch.
+        example: the shape and type of one.
         waited: seconds spent waiting for a batch, after the first.
     """
 
     learner: Learner
-    load: Callable[[np.ndarray], np.ndarray]
-    labels: np.ndarray
-    resident: bool = False
+    example: ShapeDtypeStruct
     waited: float = 0.0
 
-    def dispatches(self, start: int, signal_received: Callable[[], int]) -> Dispatches:
-        """From step `start` to the end: how many steps each dispatch takes, and its function."""
-        if start < self.learner.config.steps:
-            yield from (
-                self._from_device(start)
-                if self.resident
-                else self._streamed(start, signal_received)
-            )
-
-    def _indices(self, step: int) -> np.ndarray:
-        config = self.learner.config
-        return training_batch(config.seed, step, config.batch_size, len(self.labels))
-
-    def _launch(self, steps: Callable) -> Callable:
+    @cached_property
+    def launch(self) -> Any:
         learner = self.learner
         return learner.layout.launch_step(
-            steps, learner.abstract_state(), learner.config.deterministic
+            self._steps, learner.abstract_state(), learner.config.deterministic
         )
 
-    def _streamed(self, start: int, signal_received: Callable[[], int]) -> Dispatches:
+    def compile(self, constants: Constants, batch_size: int) -> Any:
         layout = self.learner.layout
+        shared, batch = self._abstract_arguments(constants, batch_size)
+        arguments = layout.abstract(shared), layout.abstract(batch, is_batch=True)
+        return self.launch.lower(self.learner.abstract_state(), *arguments).compile()
 
-        def one_step(state: State, _: Any, batch: Tree) -> tuple[State, Tree]:
-            state, metrics = self.learner.step(state, batch[:2])
-            if layout.spans_processes:  # all learn of any one's signal at the same step
-                metrics["signal"] = jax.lax.pmax(batch[2][0], layout.mesh.axis_names)
-            return state, jax.tree.map(lambda x: x[None], metrics)
+    def take(self, load: Load, labels: np.ndarray) -> None:
+        self.load, self.labels = load, labels
 
+    def dispatches(
+        self, config: Any, constants: Constants, start: int, signal_received: Callable[[], int]
+    ) -> Dispatches:
+        """From step `start` to the end."""
+        raise NotImplementedError
+
+    def _steps(self, state: State, shared: Tree, batch: Tree) -> tuple[State, Tree]:
+        raise NotImplementedError
+
+    def _abstract_arguments(self, constants: Constants, batch_size: int) -> tuple[Tree, Tree]:
+        raise NotImplementedError
+
+    def _indices(self, config: Any, step: int) -> np.ndarray:
+        return training_batch(config.seed, step, config.batch_size, len(self.labels))
+
+    def _examples(self, count: int) -> tuple[ShapeDtypeStruct, ShapeDtypeStruct]:
+        """And their labels."""
+        examples = self.example.update(shape=(count, *self.example.shape))
+        return examples, ShapeDtypeStruct((count,), np.int32)
+
+
+class Streamed(Feed):
+    """Several batches are loaded and copied to the devices while a step runs."""
+
+    def _steps(self, state: State, constants: Constants, batch: Tree) -> tuple[State, Tree]:
+        layout, (examples, labels, signals) = self.learner.layout, batch
+        state, metrics = self.learner.step(state, constants, (examples, labels))
+        if layout.spans_processes:  # all learn of any one's signal at the same step
+            metrics["signal"] = lax.pmax(signals[0], layout.mesh.axis_names)
+        return state, jax.tree.map(lambda x: x[None], metrics)
+
+    def _abstract_arguments(self, constants: Constants, batch_size: int) -> tuple[Tree, Tree]:
+        examples, labels = self._examples(batch_size)
+        return constants, (examples, labels, labels)
+
+    def dispatches(
+        self, config: Any, constants: Constants, start: int, signal_received: Callable[[], int]
+    ) -> Dispatches:
         def examples(indices: np.ndarray) -> Tree:
-            return (
-                self.load(indices),
-                self.labels[indices],
-                np.full(len(indices), signal_received(), "i4"),
-            )
+            signals = np.full(len(indices), signal_received(), np.int32)
+            return self.load(indices), self.labels[indices], signals
 
         def load(step: int) -> Tree:
-            return layout.load_batch(examples, self._indices(step))
+            return jax.block_until_ready(layout.load_batch(examples, self._indices(config, step)))
 
-        launch, asked = self._launch(one_step), None
-        for batch in prefetched(load, range(start, self.learner.config.steps)):
+        layout, asked = self.learner.layout, None
+        shared = layout.place(constants)
+        for batch in prefetched(load, range(start, config.steps), layout.batches_ahead):
             self.waited += time.monotonic() - asked if asked else 0
-            yield 1, partial(_advance, launch, (), batch)
+            yield 1, shared, batch
             asked = time.monotonic()
 
-    def _from_device(self, step: int) -> Dispatches:
-        """The count is a run-time value, so how steps are grouped cannot change a result."""
 
-        def many_steps(state: State, shared: Tree, indices: Array) -> tuple[State, Tree]:
-            def one_step(i: Array, carry: Tree) -> Tree:
-                batch = tuple(array[indices[:, i]] for array in shared[1])
-                state, metrics = self.learner.step(carry[0], batch)
-                return state, {name: carry[1][name].at[i].set(metrics[name]) for name in carry[1]}
+@dataclass(eq=False)
+class Resident(Feed):
+    """Every device holds all examples, and one dispatch takes many steps.
 
-            metrics = {name: jnp.zeros(MOST_STEPS, jnp.float32) for name in ("loss", "top1", "lr")}
-            return jax.lax.fori_loop(0, shared[0], one_step, (state, metrics))
+    Their number is a run-time value, so how steps are grouped cannot change a result.
 
-        config, layout, launch = self.learner.config, self.learner.layout, self._launch(many_steps)
-        examples, most = layout.place((self._load_all(), self.labels)), 1
+    Attributes:
+        capacity: the most examples that there can be.
+    """
+
+    capacity: int = 0
+
+    def _steps(self, state: State, shared: Tree, indices: Array) -> tuple[State, Tree]:
+        count, constants, examples = shared
+
+        def one_step(i: Array, carry: Tree) -> Tree:
+            state, columns = carry
+            batch = tuple(array[indices[:, i]] for array in examples)
+            state, metrics = self.learner.step(state, constants, batch)
+            put = partial(lax.dynamic_update_index_in_dim, index=i, axis=0)
+            return state, jax.tree.map(put, columns, metrics)
+
+        columns = {name: jnp.zeros(MOST_STEPS, jnp.float32) for name in ("loss", "top1", "lr")}
+        return lax.fori_loop(0, count, one_step, (state, columns))  # type: ignore[no-any-return]
+
+    def _abstract_arguments(self, constants: Constants, batch_size: int) -> tuple[Tree, Tree]:
+        indices = ShapeDtypeStruct((batch_size, MOST_STEPS), np.int32)
+        return (np.int32(0), constants, self._examples(self.capacity)), indices
+
+    def take(self, load: Load, labels: np.ndarray) -> None:
+        """A part at a time, since the host may have less memory than a device."""
+        super().take(load, labels)
+        layout = self.learner.layout
+        whole = layout.abstract(self._examples(self.capacity)[0])
+        examples = jnp.zeros(whole.shape, whole.dtype, device=whole.sharding)
+        size = min(max(UPLOAD_BYTES // (examples.nbytes // self.capacity), 1), len(labels))
+
+        def part(indices: np.ndarray) -> tuple[int, Array]:
+            start = int(indices[-1]) + 1 - size  # the last overlaps, to have the same shape
+            return start, layout.place(load(np.arange(start, start + size)))
+
+        with progress("Loading", len(labels)) as update:
+            for start, rows in prefetched(part, in_order(len(labels), size), layout.batches_ahead):
+                examples = _put(examples, rows, start).block_until_ready()
+                update(start + size)
+        self.on_devices = examples, layout.place(np.resize(labels, self.capacity))
+
+    def dispatches(
+        self, config: Any, constants: Constants, start: int, signal_received: Callable[[], int]
+    ) -> Dispatches:
+        layout, step, most = self.learner.layout, start, 1
+        constants = layout.place(constants)
         while step < config.steps:
             periods = config.steps, config.validate_every, config.checkpoint_every
             count = min(most, *(period - step % period for period in periods))
             columns = np.zeros((config.batch_size, MOST_STEPS), np.int32)
-            columns[:, :count] = np.transpose([self._indices(step + i) for i in range(count)])
+            columns[:, :count] = np.transpose(
+                [self._indices(config, step + i) for i in range(count)]
+            )
             began, indices = time.monotonic(), layout.load_batch(np.asarray, columns)
-            yield count, partial(_advance, launch, (np.int32(count), examples), indices)
+            yield count, (layout.place(np.int32(count)), constants, self.on_devices), indices
             # Short dispatches keep the progress bar and Ctrl-C responsive.
             quick = time.monotonic() - began < DISPATCH_SECONDS
             step, most = step + count, min(most + 1, MOST_STEPS) if quick else max(most // 2, 1)
 
-    def _load_all(self) -> np.ndarray:
-        parts = []
-        with progress("Loading", len(self.labels)) as update:
-            for indices in in_order(len(self.labels), 256):
-                parts.append(self.load(indices))
-                update(indices[-1] + 1)
-        return np.concatenate(parts)
 
-
-def _advance(launch: Callable, shared: Tree, batch: Tree, state: State) -> tuple[State, Tree]:
-    return launch(state, shared, batch)  # type: ignore[no-any-return]
+@partial(jax.jit, donate_argnums=0)
+def _put(whole: Array, rows: Array, start: Array) -> Array:
+    return lax.dynamic_update_slice_in_dim(whole, rows, start, 0)

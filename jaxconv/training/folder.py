@@ -1,7 +1,6 @@
 """A run's folder: whose it is, what it was started with, and its log of metrics."""
 
 import json
-import os
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, replace
 from itertools import zip_longest
@@ -121,15 +120,12 @@ class RunFolder:
             with self.metrics.open("ab") as file:
                 file.truncate(min(length, file.tell()))
 
-    def append_metrics(self, rows: Iterable[dict[str, Any]], durably: bool = False) -> int:
+    def append_metrics(self, rows: Iterable[dict[str, Any]]) -> int:
         """Gives the file's length."""
         if not is_chief():
             return 0
         with naming(self.metrics), self.metrics.open("ab") as file:
             file.write("".join(json.dumps(row) + "\n" for row in rows).encode())
-            if durably:
-                file.flush()
-                os.fsync(file)
             return file.tell()
 
     def read_metrics(self) -> list[dict[str, Any]]:

@@ -18,6 +18,8 @@ from jaxconv.models.layers import BatchNorm, Dropout, Layer, Shape, Trainable
 from jaxconv.parallel.layout import Layout
 from jaxconv.training.optimizer import multipliers
 
+CENTRE, MIRRORED_CENTRE = 0, 5  # among the ten crops
+
 
 def frozen_layers(model: ConvNet, shape: Shape, rules: tuple[str, ...]) -> set[str]:
     rates = multipliers(model, abstract_variables(model, shape)["params"], "lr_mult", rules)
@@ -68,18 +70,22 @@ class Trunk:
     ) -> np.ndarray:
         """(images, views, ...): for the centre crop, and with `mirror` for its mirror image too."""
         model: Any = layout.model
-        layout = replace(layout, model=model.clone(layers=model.layers[: self.length]))
-        outputs = inference.outputs_of(layout, loader.preprocessing, precision)
+        outputs = inference.outputs_of(model.clone(layers=model.layers[: self.length]), precision)
+        crops = jnp.array([CENTRE, MIRRORED_CENTRE] if mirror else [CENTRE])
 
-        def views(variables: Variables, canvases: Array) -> Array:
-            seen = jax.lax.map(
-                lambda view: outputs(variables, canvases, view), jnp.array([0, 5][: 1 + mirror])
-            )
-            return seen.swapaxes(0, 1).reshape(len(canvases), 1 + mirror, *self.shape)
+        def both_ways(variables: Variables, view: inference.View, canvases: Array) -> Array:
+            seen = jax.lax.map(lambda crop: outputs(variables, (view[0], crop), canvases), crops)
+            return seen.swapaxes(0, 1).reshape(len(canvases), len(crops), *self.shape)
 
-        forward = layout.launch_forward(views)
-        batches = inference.stream(forward, variables, loader, layout, title="Frozen layers")
-        return np.concatenate(list(batches))
+        size = inference.batch_size_for(layout, prod(loader.preprocessing.crop), len(loader))
+        views, batches = (
+            inference.views(layout, loader.preprocessing),
+            inference.batches(loader, layout, size),
+        )
+        forward = inference.Forward(layout, both_ways)
+        return np.concatenate(
+            [*forward.stream(variables, views, batches, len(loader), "Frozen layers")]
+        )
 
 
 def pick_view(keys: Array, views: Array) -> Array:

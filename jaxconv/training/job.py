@@ -15,8 +15,7 @@ from jaxconv.console import note
 from jaxconv.data import Dataset
 from jaxconv.data.augmentation import Augmentation
 from jaxconv.data.bands import Bands
-from jaxconv.data.batches import in_order
-from jaxconv.data.cache import MEMORY_BYTES
+from jaxconv.data.batches import in_order, prefetched
 from jaxconv.data.canvas import Canvas
 from jaxconv.data.loader import Loader
 from jaxconv.data.preprocessing import Preprocessing
@@ -29,40 +28,44 @@ from jaxconv.parallel.devices import computes_bfloat16
 from jaxconv.parallel.layout import Layout
 from jaxconv.training import defaults, transfer
 from jaxconv.training.config import TrainConfig
-from jaxconv.training.examples import Examples, select
+from jaxconv.training.examples import Examples, expected_counts, select
 from jaxconv.training.frozen import Trunk, frozen_layers, keeping_statistics
 
 MEAN_IMAGE_SAMPLE = 10_000
+TRUNK_BYTES = 2 * 10**9  # fixed, since it bears on the augmentation, which no machine may choose
 
 
 @dataclass(frozen=True, eq=False)
-class Job:
-    """What one run needs.
+class Draft:
+    """A job as far as a sample of the images tells. That is enough to compile its programs.
+
+    The statistics and the class weights are stand-ins of the right shapes, and the settings that
+    depend on the number of images are guesses.
 
     Attributes:
         config: a `TrainConfig` in which no setting that training reads is None any more.
+        open_config: the same without those guesses.
+        shapes: (height, width, bands) of the sampled files.
         rate_rules: all the rate multipliers: of new heads, the user's, and frozen layers' zeros.
-        pretrained: the variables that do not start from the seed.
+        pretrained: the variables that do not start from the seed, and `source` is their owner.
+        new_layers: the layers of `source` that start anew.
         trunk: frozen layers whose outputs are computed once.
     """
 
     model: nn.Module
+    dataset: Dataset
     config: Any
+    open_config: TrainConfig
+    shapes: np.ndarray
     layout: Layout
-    examples: Examples
     preprocessing: Preprocessing
     augmentation: Augmentation
     class_weights: np.ndarray | None
     rate_rules: tuple[str, ...]
+    source: Classifier | None
     pretrained: Variables | None
+    new_layers: list[str]
     trunk: Trunk | None
-
-    @cached_property
-    def identity(self) -> dict[str, Any]:
-        """What must be the same when a run is resumed, beside the settings."""
-        arrays = jax.tree.leaves(self.pretrained)
-        weights = sum(zlib.crc32(np.ascontiguousarray(array).data) for array in arrays)
-        return {"data": self.examples.identity, "network": describe(self.model), "weights": weights}
 
     @property
     def training_preprocessing(self) -> Preprocessing:
@@ -73,11 +76,25 @@ class Job:
         return replace(self.preprocessing, canvas=canvas, mean_image=None)
 
 
-def prepare(
+@dataclass(frozen=True, eq=False)
+class Job(Draft):
+    """What one run needs, once all its images have been read."""
+
+    examples: Examples
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """What must be the same when a run is resumed, beside the settings."""
+        arrays = jax.tree.leaves(self.pretrained)
+        weights = sum(zlib.crc32(np.ascontiguousarray(array).data) for array in arrays)
+        return {"data": self.examples.identity, "network": describe(self.model), "weights": weights}
+
+
+def draft_job(
     model: nn.Module, dataset: Dataset, config: Any, devices: list, source: Classifier | None = None
-) -> Job:
-    images, classes = dataset.splits["train"].images, list(dataset.classes)
-    bands, depth, shapes = probe(images, Bands.parse(config.bands) if config.bands else None)
+) -> Draft:
+    train, classes = dataset.splits["train"], list(dataset.classes)
+    bands, depth, shapes = probe(train.images, Bands.parse(config.bands) if config.bands else None)
     config = defaults.for_input(config, model, shapes, source.preprocessing if source else None)
     rules, pretrained = (*config.lr_mult, *(f"{pattern}=0" for pattern in config.freeze)), None
     new_layers: list[str] = []
@@ -91,33 +108,59 @@ def prepare(
         model, (*config.image_size, len(bands.names)), config, rules, devices
     )
     _check_batch(config, layout.shards)
-    budget = MEMORY_BYTES if config.cache_bytes is None else config.cache_bytes
-    if trunk and trunk.bytes_for(2 * len(images)) > budget:
-        note(f"Frozen layers would run once with --cache-size {trunk.bytes_for(2 * len(images))}")
+    budget = TRUNK_BYTES if config.cache_bytes is None else config.cache_bytes
+    if trunk and trunk.bytes_for(2 * len(train)) > budget:
+        note(f"Frozen layers would run once with --cache-size {trunk.bytes_for(2 * len(train))}")
         trunk = None
-    config = defaults.for_augmentation(
-        config, classes, shapes, bool(trunk) and layout.platform == "cpu"
-    )
-
-    examples = select(dataset, canvas, config, known_classes=bool(source) and not new_layers)
-    train = examples.splits["train"]
-    config = defaults.for_optimizer(config, model, len(train), layout.shards, bool(source))
-    config = config.with_defaults(
+    open_config = defaults.for_augmentation(config, classes, shapes, bool(trunk)).with_defaults(
         precision="bfloat16" if computes_bfloat16(devices[0]) else "float32"
     )
-    augmentation = _augmentation(config, examples)
-    return Job(
-        model,
-        config,
-        layout,
-        examples,
-        _preprocessing(canvas, config, examples, source),
-        augmentation,
-        _class_weights(config.class_weights, classes, train.labels),
-        (*(f"{glob.escape(name)}={config.head_lr_mult}" for name in new_layers), *rules),
-        pretrained,
-        trunk if augmentation.at_most_mirrors else None,
+
+    count = expected_counts(dataset, config)["train"]
+    config = defaults.for_optimizer(open_config, model, count, layout.shards, bool(source))
+    statistics = (0.0,) * canvas.shape[2], (1.0,) * canvas.shape[2]
+    augmentation = _augmentation(config, np.eye(3))
+    return Draft(
+        model=model,
+        dataset=dataset,
+        config=config,
+        open_config=open_config,
+        shapes=shapes,
+        layout=layout,
+        preprocessing=_preprocessing(
+            Preprocessing(canvas, config.image_size, *statistics), config, source
+        ),
+        augmentation=augmentation,
+        class_weights=_class_weights(config.class_weights, classes, train.labels),
+        rate_rules=(*(f"{glob.escape(name)}={config.head_lr_mult}" for name in new_layers), *rules),
+        source=source,
+        pretrained=pretrained,
+        new_layers=new_layers,
+        trunk=trunk if augmentation.at_most_mirrors else None,
     )
+
+
+def complete(draft: Draft) -> Job:
+    """Read every image, and put what they show in the place of the guesses."""
+    source, canvas, config = draft.source, draft.preprocessing.canvas, draft.open_config
+    examples = select(draft.dataset, canvas, config, bool(source) and not draft.new_layers)
+    train, records = examples.splits["train"], examples.records
+    config = defaults.for_optimizer(
+        config, draft.model, len(train), draft.layout.shards, bool(source)
+    )
+    standard = Preprocessing(canvas, config.image_size, *band_statistics(records))
+    preprocessing = _preprocessing(standard, config, source)
+    if config.normalize == "mean-image":
+        preprocessing = replace(
+            preprocessing, mean_image=_mean_image(Loader(train.images, standard))
+        )
+    known: dict[str, Any] = {
+        "config": config,
+        "preprocessing": preprocessing,
+        "augmentation": _augmentation(config, colour_axes(records) if config.lighting else None),
+        "class_weights": _class_weights(config.class_weights, examples.classes, train.labels),
+    }
+    return Job(**vars(draft) | known, examples=examples)
 
 
 def _layout_and_trunk(
@@ -134,7 +177,7 @@ def _layout_and_trunk(
     return layout, None if layout.split_layers else Trunk.of(model, shape, frozen)
 
 
-def _augmentation(config: Any, examples: Examples) -> Augmentation:
+def _augmentation(config: Any, axes: np.ndarray | None) -> Augmentation:
     return Augmentation(
         crop=config.augment,
         shift=config.shift,
@@ -144,7 +187,7 @@ def _augmentation(config: Any, examples: Examples) -> Augmentation:
         shear=config.shear,
         rotation=config.rotation,
         scales=config.scale_jitter,
-        lighting=config.lighting * colour_axes(examples.records) if config.lighting else None,
+        lighting=(config.lighting * axes).astype(np.float32) if config.lighting else None,
     )
 
 
@@ -174,20 +217,27 @@ def _check_input(model: nn.Module, canvas: Canvas, config: Any, source: Classifi
 
 
 def _preprocessing(
-    canvas: Canvas, config: Any, examples: Examples, source: Classifier | None
+    standard: Preprocessing, config: Any, source: Classifier | None
 ) -> Preprocessing:
-    standard = Preprocessing(canvas, config.image_size, *band_statistics(examples.records))
-    bands = canvas.shape[2]
+    """A mean image of the data's own is still blank."""
+    shape = standard.canvas.shape
     if config.normalize == "standard":
         return standard
     if source and config.normalize == "weights":
         return transfer.preprocessing_for(source, standard)
     if divisor := {"unit": 256.0, "none": 1.0}.get(config.normalize):
-        return replace(standard, mean=(0.0,) * bands, std=(divisor,) * bands)
-    load = Loader(examples.splits["train"].images, standard)
+        return replace(standard, mean=(0.0,) * shape[2], std=(divisor,) * shape[2])
+    return replace(standard, std=(1.0,) * shape[2], mean_image=np.zeros(shape, np.float32))
+
+
+def _mean_image(load: Loader) -> np.ndarray:
     sample = spread(len(load), MEAN_IMAGE_SAMPLE)
-    total = sum(load(sample[rows]).sum(0, np.float64) for rows in in_order(len(sample), 64))
-    return replace(standard, std=(1.0,) * bands, mean_image=np.asarray(total / len(sample), "f4"))
+
+    def total(rows: np.ndarray) -> np.ndarray:
+        return load(sample[rows]).sum(0, np.uint16)  # 256 bytes cannot overflow it
+
+    sums = prefetched(total, in_order(len(sample), 256))
+    return np.asarray(sum(x.astype(np.float64) for x in sums) / len(sample), np.float32)
 
 
 def _class_weights(text: str | None, classes: list[str], labels: np.ndarray) -> np.ndarray | None:

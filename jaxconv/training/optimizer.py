@@ -18,9 +18,9 @@ from jaxconv.training.config import flag
 Tree = Any
 
 
-def learning_rate(config: Any, step: Array) -> Array:
-    """The rate of the update that follows `step` earlier ones. The policies are Caffe's."""
-    t, length, gamma = step.astype(jnp.float32), config.steps, config.gamma
+def learning_rate(config: Any, step: Array, length: Any) -> Array:
+    """The rate of the update that follows `step` of `length`. The policies are Caffe's."""
+    t, gamma = step.astype(jnp.float32), config.gamma
     warmup = config.warmup_steps
     if warmup is None:
         warmup = length // 20 if config.schedule == "cosine" else 0
@@ -28,7 +28,7 @@ def learning_rate(config: Any, step: Array) -> Array:
     match config.schedule:
         case "cosine":
             factor = (
-                1 + jnp.cos(jnp.pi * jnp.maximum(t - warmup, 0) / max(length - warmup, 1))
+                1 + jnp.cos(jnp.pi * jnp.maximum(t - warmup, 0) / jnp.maximum(length - warmup, 1))
             ) / 2
         case "step" if config.drop_at:
             factor = gamma ** (step >= jnp.array(config.drop_at)).sum()
@@ -40,7 +40,7 @@ def learning_rate(config: Any, step: Array) -> Array:
             factor = (1 - t / length) ** config.power
         case "exp":
             factor = gamma**t
-    return config.lr * factor * jnp.minimum((t + 1) / max(warmup, 1), 1)
+    return config.lr * factor * jnp.minimum((t + 1) / jnp.maximum(warmup, 1), 1)
 
 
 def multipliers(model: nn.Module, params: Tree, setting: str, rules: tuple[str, ...]) -> Tree:

@@ -1,7 +1,7 @@
 """One run from start to finish: prepare, train, store the model, score it, report."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import asdict
 from functools import partial
 from math import prod
@@ -11,11 +11,12 @@ import flax.linen as nn
 import jax
 import numpy as np
 
+from jaxconv import allocator
 from jaxconv.classifier import Classifier
 from jaxconv.console import note
 from jaxconv.data import Dataset
 from jaxconv.data.batches import training_batch
-from jaxconv.data.loader import Loader
+from jaxconv.data.loader import Loader, Ready
 from jaxconv.errors import UserError
 from jaxconv.evaluation import report
 from jaxconv.evaluation.metrics import headline
@@ -28,10 +29,11 @@ from jaxconv.training.checkpoints import Checkpoints
 from jaxconv.training.config import TrainConfig
 from jaxconv.training.folder import RunFolder
 from jaxconv.training.history import History
-from jaxconv.training.job import Job, prepare
+from jaxconv.training.job import Job, complete, draft_job
 from jaxconv.training.loop import Loop
+from jaxconv.training.placement import with_caches
+from jaxconv.training.programs import Programs
 from jaxconv.training.step import variables_of
-from jaxconv.training.supplies import learner_for, supplies
 
 
 def run(
@@ -43,12 +45,18 @@ def run(
     source: Classifier | None,
 ) -> Classifier:
     with RunFolder(out) as folder:
-        job = prepare(model, dataset, folder.continued(asked), devices, source)
+        draft = with_caches(draft_job(model, dataset, folder.continued(asked), devices, source))
+        programs = Programs(draft)
+        if not folder.was_finished:
+            programs.start_compiling(is_new=not folder.stored)
+        job = complete(draft)
         if folder.is_finished(job):
             note(f"{out} is already finished")
         else:
+            if folder.was_finished:  # and is now extended
+                programs.start_compiling(is_new=False)
             with _explaining_memory(job):
-                _finish(job, folder, *_train(job, folder, asked))
+                _finish(job, programs, folder, *_train(job, programs, folder, asked))
             barrier("the run is stored")
         if is_chief():
             print(headline(read_json(folder.summary)), flush=True)
@@ -68,9 +76,10 @@ def _explaining_memory(job: Job) -> Iterator[None]:
         ) from error
 
 
-def _train(job: Job, folder: RunFolder, asked: TrainConfig) -> tuple[Variables, History]:
-    config, shape = job.config, job.preprocessing.input_shape
-    learner = learner_for(job)
+def _train(
+    job: Job, programs: Programs, folder: RunFolder, asked: TrainConfig
+) -> tuple[Variables, History]:
+    config, shape, learner = job.config, job.preprocessing.input_shape, programs.learner
     count = sum(prod(x.shape) for x in jax.tree.leaves(learner.abstract_state()["params"]))
     folder.start(job, asked)
     note(
@@ -82,30 +91,53 @@ def _train(job: Job, folder: RunFolder, asked: TrainConfig) -> tuple[Variables, 
     )
     changes = [name for name, value in vars(job.augmentation).items() if np.any(value)]
     note(f"Augmentation: {', '.join(changes) or 'none'}")
-    checkpoints = Checkpoints(folder.checkpoints)
-    if resumed := checkpoints.restore_latest(learner.abstract_state()):
-        note(f"Resuming at step {resumed[1].step:,} of {config.steps:,}")
-    state, history = resumed or (learner.initial_state(job.pretrained), History())
-    folder.rewind_metrics(history.metrics_bytes)
-    feed, validate = supplies(job, learner, variables_of(state), folder)
-    loop = Loop(learner, folder, checkpoints, history, feed, validate)
-    return job.layout.to_host(loop.run(state)), history
+    allocator.tune_for_training(job.layout.platform)
+    with closing(Checkpoints(folder.checkpoints)) as checkpoints:
+        if resumed := checkpoints.restore_latest(learner.abstract_state()):
+            note(f"Resuming at step {resumed[1].step:,} of {config.steps:,}")
+        state, history = resumed or (programs.initial_state(), History())
+        folder.rewind_metrics(history.metrics_bytes)
+        programs.supply(job, _loaders(job, programs.precision, variables_of(state), folder))
+        return Loop(job, programs, folder, checkpoints, history).run(state), history
 
 
-def _finish(job: Job, folder: RunFolder, variables: Variables, history: History) -> None:
+def _loaders(
+    job: Job, scoring_precision: str, variables: Variables, folder: RunFolder
+) -> dict[str, Loader | Ready]:
+    """Of each split's canvases, or with a frozen trunk of its outputs for train and val."""
+    loaders: dict[str, Loader | Ready] = {}
+    for name, split in job.examples.splits.items():
+        trains = name == "train"
+        loader = Loader(split.images, job.training_preprocessing if trains else job.preprocessing)
+        loaders[name] = loader
+        if job.trunk and name != "test":
+            precision = job.config.precision if trains else scoring_precision
+            arguments = job.layout, variables, loader, trains and job.config.mirror, precision
+            loaders[name] = Ready(folder.kept(name, partial(job.trunk.outputs, *arguments)))
+    return loaders
+
+
+def _finish(
+    job: Job, programs: Programs, folder: RunFolder, variables: Variables, history: History
+) -> None:
     examples, config = job.examples, job.config
     classifier = Classifier(
         job.model,
-        variables,
+        job.layout.to_host(variables),
         job.preprocessing,
         examples.classes,
         np.unique(examples.records["digest"]),
+        trained_in=config.precision,
         devices=list(job.layout.mesh.devices.flat),
     )
     if is_chief():
         classifier.save(folder.model)
-    name, split = examples.scored
-    evaluation = score([classifier], split, name, config.crops)
+    part, name = examples.scored
+    split = examples.splits[part]
+    if job.trunk and (part == "test" or config.crops > 1):  # its outputs for those are not kept
+        evaluation = score([classifier], split, name, config.crops)
+    else:
+        evaluation = programs.score(variables, part, name, config.crops)
     if not is_chief():
         return
     page = report.render(
@@ -123,7 +155,7 @@ def _finish(job: Job, folder: RunFolder, variables: Variables, history: History)
     totals["input_wait"] = waiting = history.waited_seconds / max(history.timed_seconds, 1e-9)
     note(f"{history.speed}, waiting for input {waiting:.0%} of the time")
     if waiting > 0.2 and history.timed_seconds > 10:
-        note("To wait less, raise --cache-size, or give --cache-dir on a fast disk, or more cores")
+        note("To wait less, give the run more memory or cores, or --cache-dir on a fast disk")
     folder.drop_kept()
     # Last of all: a run that has a summary is finished.
     write_json(folder.summary, evaluation.summary() | totals | {"crops": config.crops})

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -18,6 +18,7 @@ from jaxconv.models.calling import (
     abstract_variables,
     apply_in_training,
     initial_variables,
+    matmul_precision,
 )
 from jaxconv.parallel.layout import Layout, Tree
 from jaxconv.parallel.splitting import DATA
@@ -27,53 +28,64 @@ State = dict[str, Any]
 """`step`, `drops` of the rate on plateaus, `params`, `fixed` variables, `optimizer`."""
 
 
+class Constants(NamedTuple):
+    """What follows from the data. As arguments, they let a step compile before it has been read.
+
+    Attributes:
+        steps: the length of the run.
+        to_inputs: makes the network's inputs from a key for each example and the loaded examples.
+            It is a `jax.tree_util.Partial`, which holds the statistics as leaves.
+    """
+
+    steps: np.int32
+    to_inputs: Callable[[Array, Array], Array]
+    class_weights: np.ndarray | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class Learner:
     """A network in its layout, with the rule that updates it.
 
     Attributes:
         shape: of one input of the network.
-        to_inputs: makes the network's inputs from a key for each example and the loaded examples.
     """
 
     model: nn.Module
     layout: Layout
     config: Any
     shape: tuple[int, ...]
-    to_inputs: Callable[[Array, Array], Array]
-    class_weights: np.ndarray | None = None
 
     def abstract_state(self) -> State:
-        state = jax.eval_shape(self._state_of, self._abstract_variables)
-        return jax.tree.map(
-            lambda x, to: x.update(sharding=to), state, self.layout.shardings(state)
-        )
+        return self.layout.abstract(jax.eval_shape(self._state_of, self._abstract_variables))  # type: ignore[no-any-return]
 
-    def initial_state(self, variables: Variables | None = None) -> State:
-        """Made straight into its shardings, from `variables` and for the rest from the seed."""
+    @cached_property
+    def initializer(self) -> Any:
+        """Makes a state straight into its shardings, from any given variables and the seed."""
 
-        def initial(given: Variables | None) -> State:
+        def initial(given: Variables | None = None) -> State:
             key = jax.random.key(self.config.seed)
             fresh = initial_variables(self.model, key, self.shape)
             return self._state_of({k: {**v, **(given or {}).get(k, {})} for k, v in fresh.items()})
 
-        return jax.jit(initial, out_shardings=self.layout.shardings(self.abstract_state()))(
-            variables
-        )
+        return jax.jit(initial, out_shardings=self.layout.shardings(self.abstract_state()))
 
-    def step(self, state: State, batch: tuple[Array, Array]) -> tuple[State, dict[str, Array]]:
+    def step(
+        self, state: State, constants: Constants, batch: Tree
+    ) -> tuple[State, dict[str, Array]]:
         """One update, from this device's share of (examples, labels)."""
         config, count = self.config, len(batch[1])
         key = jax.random.fold_in(jax.random.key(config.seed + 1), state["step"])
         ids = lax.axis_index(DATA) * count + jnp.arange(count)
-        with jax.default_matmul_precision("highest" if config.precision == "float32" else None):
-            gradients, metrics, fixed = self._gradients(state, key, (*batch, ids))
+        with matmul_precision(config.precision):
+            gradients, metrics, fixed = self._gradients(state, constants, key, (*batch, ids))
         gradients = self.layout.sum_gradients(gradients)
         if config.clip:
             square = self.layout.sum_leaves(jax.tree.map(lambda g: jnp.vdot(g, g), gradients))
             shrink = jnp.minimum(config.clip * lax.rsqrt(square), 1)
             gradients = jax.tree.map(lambda g: g * shrink, gradients)
-        rate = learning_rate(config, state["step"]) * config.gamma ** state["drops"]
+        rate = (
+            learning_rate(config, state["step"], constants.steps) * config.gamma ** state["drops"]
+        )
         # Unless the update waits for the whole backward pass, XLA on CPU copies every weight first.
         late_rate = rate + 0 * sum(g.ravel()[0] for g in jax.tree.leaves(gradients) if g.ndim > 1)
         updates, optimizer = self._rule(late_rate).update(
@@ -88,8 +100,10 @@ class Learner:
         }
         return state | changed, self.layout.mean(metrics) | {"lr": rate}
 
-    def _gradients(self, state: State, key: Array, batch: Tree) -> tuple[Tree, Tree, Variables]:
-        gradient = jax.grad(self._loss, has_aux=True)
+    def _gradients(
+        self, state: State, constants: Constants, key: Array, batch: Tree
+    ) -> tuple[Tree, Tree, Variables]:
+        gradient = jax.grad(partial(self._loss, constants), has_aux=True)
         if (parts := self.config.accumulate) == 1:
             gradients, (metrics, fixed) = gradient(state["params"], state["fixed"], key, *batch)
             return gradients, metrics, fixed
@@ -104,11 +118,18 @@ class Learner:
         return gradients, jax.tree.map(jnp.mean, metrics), fixed
 
     def _loss(
-        self, params: Tree, fixed: Variables, key: Array, examples: Array, labels: Array, ids: Array
+        self,
+        constants: Constants,
+        params: Tree,
+        fixed: Variables,
+        key: Array,
+        examples: Array,
+        labels: Array,
+        ids: Array,
     ) -> tuple[Array, tuple[Tree, Variables]]:
         augment_key, dropout_key = jax.random.split(key)
         keys = jax.vmap(jax.random.fold_in, (None, 0))(augment_key, ids)
-        inputs = self.to_inputs(keys, examples).astype(self.config.precision)
+        inputs = constants.to_inputs(keys, examples).astype(self.config.precision)
         variables = variables_of({"params": params, "fixed": fixed})
         logits, sides, statistics = apply_in_training(
             self.layout.model, variables, inputs, dropout_key, self.layout.batch_axis, ids
@@ -118,8 +139,8 @@ class Learner:
             targets = jax.nn.one_hot(labels, logits.shape[1], dtype=jnp.float32)
             targets = optax.smooth_labels(targets, self.config.label_smoothing or 0.0)
             losses = optax.softmax_cross_entropy(logits.astype(jnp.float32), targets)
-            if self.class_weights is not None:
-                losses *= jnp.asarray(self.class_weights)[labels]
+            if constants.class_weights is not None:
+                losses *= jnp.asarray(constants.class_weights)[labels]
             return losses.mean()
 
         loss = cross_entropy(logits)

@@ -1,13 +1,16 @@
 import os
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
+from jaxconv import resources
+from jaxconv.data import cache, open_dataset
 from jaxconv.data import images as images_module
-from jaxconv.data import open_dataset
 from jaxconv.data.bands import Bands
-from jaxconv.data.cache import open_caches
+from jaxconv.data.cache import Budget, Storage
 from jaxconv.data.canvas import Canvas
 from jaxconv.data.loader import Loader
 from jaxconv.data.preprocessing import Preprocessing
@@ -33,9 +36,12 @@ def decoded(monkeypatch):
     return paths
 
 
-def loader(images, folder=None, budget=None, side=8):
-    preprocessing = Preprocessing(Canvas(Bands.all(3), (side, side)), (8, 8), (0,) * 3, (1,) * 3)
-    return Loader(images, preprocessing, *open_caches([(images, preprocessing)], folder, budget))
+def loader(images, folder=None, budget=None, side=8, mean=0):
+    preprocessing = Preprocessing(Canvas(Bands.all(3), (side, side)), (8, 8), (mean,) * 3, (1,) * 3)
+    storage = Storage(folder, budget)
+    load = Loader(storage.cached(images, preprocessing.canvas), preprocessing)
+    storage.evict()
+    return load
 
 
 def replace_keeping_size_and_date(path):
@@ -81,3 +87,46 @@ def test_old_disk_caches_make_way(images, tmp_path):
     for side in (8, 9, 10):
         loader(images, tmp_path / "cache", 3000, side)(ALL)
     assert len(list((tmp_path / "cache").iterdir())) == 2
+
+
+@pytest.mark.parametrize(
+    ("memory", "disk", "in_memory", "uncached"),
+    [
+        (10**9, 0, 9, 0),
+        (1600, 10**12, 4, 0),
+        (0, 10**12, 0, 0),
+        (1600, cache.DISK_RESERVE + 400, 4, 3),
+    ],
+)
+def test_scan_fills_half_the_memory_and_then_a_disk_that_has_room(
+    images, decoded, tmp_path, monkeypatch, memory, disk, in_memory, uncached
+):
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(resources, "free_memory", lambda: memory)
+    monkeypatch.setattr(resources, "scratch_folder", lambda: scratch)
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=disk))
+    load = loader(images)
+    survey(load.images, load.preprocessing.canvas, "")
+    batch = load(ALL[::-1])
+    assert len(decoded) == 9 + uncached
+    assert load.images.caches[load.preprocessing.canvas].tiers[0].filled.sum() == in_memory
+    assert not list(scratch.iterdir())
+    np.testing.assert_array_equal(batch, Loader(images, load.preprocessing)(ALL)[::-1])
+
+
+def test_a_cache_stops_growing_when_other_processes_take_the_room():
+    free = [100 << 30]
+    budget = Budget(50 << 30, lambda: free[0])
+    assert budget.allows(1 << 30)
+    free[0] = 49 << 30
+    assert not budget.allows(1 << 30)
+
+
+def test_disk_cache_does_not_serve_pixels_that_were_filled_with_another_mean(tmp_path):
+    pixels = np.ones((8, 8, 3), np.uint8)
+    pixels[0, 0] = 0
+    tifffile.imwrite(tmp_path / "a.tif", pixels, extratags=[(42113, "s", 0, "0")])
+    for mean in (7, 9):
+        load = loader(images_module.Files(tmp_path, ["a.tif"]), tmp_path / "cache", mean=mean)
+        survey(load.images, load.preprocessing.canvas, "")
+        assert load(ALL[:1])[0, 0, :2, 0].tolist() == [mean, 1]

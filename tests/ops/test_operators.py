@@ -14,6 +14,12 @@ from tests.helpers import assert_close
 SAME = ((1, 1), (1, 1))
 
 
+@pytest.fixture(params=["own", "cuda"])
+def each_form(request):
+    if request.param == "cuda":
+        request.getfixturevalue("cuda_forms")
+
+
 def check_against_definition(operator, *inputs, tolerance=2e-5):
     def value_and_gradients(plain, *arrays):
         y, pull_back = jax.vjp(partial(operator, plain=plain), *arrays)
@@ -32,7 +38,7 @@ def random_padding(rng, most):
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_convolution(seed, monkeypatch):
+def test_convolution(seed, monkeypatch, each_form):
     monkeypatch.setattr(convolution, "PATCH_BYTES", 20_000)
     rng = np.random.default_rng(seed)
     rows, columns, stride, groups = rng.integers(1, [8, 8, 5, 4]).tolist()
@@ -43,7 +49,7 @@ def test_convolution(seed, monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_convolution_of_one_band(seed):
+def test_convolution_of_one_band(seed, each_form):
     rng = np.random.default_rng(seed)
     x = rng.normal(size=(3, *rng.integers(7, 18, 2), 1))
     kernel = rng.normal(size=(*rng.integers(1, 8, 2), 1, 4))
@@ -128,7 +134,7 @@ def test_convolution_is_grouped_cross_correlation():
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_max_pool(seed):
+def test_max_pool(seed, each_form):
     rng = np.random.default_rng(seed)
     size, stride = rng.integers(1, [6, 4]).tolist()
     x = rng.normal(size=(2, *rng.integers(5, 14, 2), 3)) - 1
@@ -137,11 +143,17 @@ def test_max_pool(seed):
 
 
 @pytest.mark.parametrize("size", [2, 3])
-def test_first_maximum_takes_the_whole_gradient(size):
+def test_first_maximum_takes_the_whole_gradient(size, each_form):
     gradient = jax.grad(lambda x: ops.max_pool(x, size, 2).sum())(jnp.ones((1, 5, 5, 1)))
     expected = np.zeros((5, 5))
     expected[:4:2, :4:2] = 1
     np.testing.assert_array_equal(gradient[0, :, :, 0], expected)
+
+
+def test_relu_is_jaxs_in_both_modes_of_differentiation():
+    x = jnp.array([-2, 0, 3, np.inf, -np.inf, np.nan])
+    for derivative in (lambda f: f, jax.jacfwd, jax.jacrev):
+        np.testing.assert_array_equal(derivative(ops.relu)(x), derivative(jax.nn.relu)(x))
 
 
 def test_average_counts_padding_but_not_overhang_as_caffe_does():

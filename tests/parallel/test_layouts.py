@@ -1,10 +1,11 @@
 import re
-from functools import cache, partial
+from functools import cache
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.tree_util import Partial
 
 from jaxconv import TrainConfig, UserError
 from jaxconv.data.augmentation import Augmentation
@@ -13,7 +14,7 @@ from jaxconv.data.canvas import Canvas
 from jaxconv.data.preprocessing import Preprocessing
 from jaxconv.models import VGG11, AlexNet, CaffeNet
 from jaxconv.parallel.layout import Layout
-from jaxconv.training.step import Learner
+from jaxconv.training.step import Constants, Learner
 from tests.helpers import assert_close, blobs, tiny_net
 
 BATCH = 16
@@ -27,11 +28,12 @@ def launched(net, layout, devices, **settings):
     model, side = NETS[net]
     canvas = Canvas(Bands.all(3), (side + 2, side + 2))
     preprocessing = Preprocessing(canvas, (side, side), (100.0,) * 3, (60.0,) * 3)
-    augment = partial(Augmentation(crop=True, mirror=True, lighting=5 * np.eye(3)), preprocessing)
+    augmentation = Augmentation(crop=True, mirror=True, lighting=5 * np.eye(3))
+    constants = Constants(CONFIG.steps, Partial(Augmentation.__call__, augmentation, preprocessing))
     layout = Layout.create(layout, model, jax.devices("cpu")[:devices])
-    learner = Learner(model, layout, CONFIG.with_defaults(**settings), (side, side, 3), augment)
-    state, (images, labels) = learner.initial_state(), blobs(BATCH, side + 2)
-    step = layout.launch_step(lambda state, _, batch: learner.step(state, batch), state)
+    learner = Learner(model, layout, CONFIG.with_defaults(**settings), (side, side, 3))
+    state, (images, labels) = learner.initializer(), blobs(BATCH, side + 2)
+    step = layout.launch_step(lambda state, _, batch: learner.step(state, constants, batch), state)
     return step, state, layout.load_batch(lambda i: (images[i], labels[i]), np.arange(BATCH))
 
 
@@ -62,6 +64,20 @@ def test_every_layout_matches_one_device_with_batch_norm_and_clipping(layout, de
     )
 
 
+@pytest.mark.parametrize(
+    ("net", "layout"),
+    [
+        *(("tiny", x) for x in ("data", "pmap", "towers", "hybrid")),
+        pytest.param("alexnet", "towers", marks=pytest.mark.slow),
+    ],
+)
+def test_cudas_forms_match_one_device_in_every_layout(net, layout, request):
+    settings = {"clip": 0.1} if net == "tiny" else {}
+    expected = trained(net, "data", 1, **settings)
+    request.getfixturevalue("cuda_forms")
+    assert_close(trained.__wrapped__(net, layout, 4, **settings), expected, 1e-4)
+
+
 @pytest.mark.slow
 def test_accumulation_matches_the_whole_batch():
     assert_close(trained("alexnet", "towers", 4, accumulate=2), trained("alexnet", "data", 1), 1e-4)
@@ -78,8 +94,9 @@ def collectives(net, layout, devices):
     return found
 
 
-def test_data_layout_only_sums():
-    assert set(collectives("tiny", "data", 4)) == {"all-reduce"}
+@pytest.mark.parametrize("layout", ["data", "pmap"])
+def test_data_layouts_only_sum(layout):
+    assert set(collectives("tiny", layout, 4)) == {"all-reduce"}
 
 
 def test_towers_cross_only_into_conv3_and_the_dense_layers():
@@ -127,13 +144,13 @@ def test_bfloat16_keeps_float32_weights_and_follows_float32():
     model, (images, labels) = tiny_net(), blobs(BATCH)
     losses = {}
     for precision in ("float32", "bfloat16"):
-        layout = Layout.create("data", model, jax.devices()[:2])
+        layout = Layout.create("data", model, jax.devices("cpu")[:2])
         config = TrainConfig(**vars(CONFIG) | {"precision": precision})
-        learner = Learner(model, layout, config, (12, 12, 3), lambda _, x: x / 128 - 1)
-        state = learner.initial_state()
-        step = layout.launch_step(lambda s, _, b, learner=learner: learner.step(s, b), state, True)
+        learner = Learner(model, layout, config, (12, 12, 3))
+        state, constants = learner.initializer(), Constants(4, Partial(lambda _, x: x / 128 - 1))
+        step = layout.launch_step(learner.step, state, True)
         for _ in range(3):
-            state, metrics = step(state, (), (images, labels))
+            state, metrics = step(state, constants, (images, labels))
         assert {x.dtype for x in jax.tree.leaves(state["params"])} == {jnp.dtype("float32")}
         losses[precision] = float(metrics["loss"])
     assert 0 < abs(losses["bfloat16"] - losses["float32"]) < 0.05

@@ -9,8 +9,7 @@ from PIL import Image
 from jaxconv import TrainConfig, UserError
 from jaxconv.data import open_dataset
 from jaxconv.models import AlexNet, LeNet, SmallCNN
-from jaxconv.training.job import prepare
-from tests.helpers import blobs, tiny_net, write_folders
+from tests.helpers import blobs, prepare, tiny_net, write_folders
 
 
 def job_for(data, model=None, **settings):

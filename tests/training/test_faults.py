@@ -1,5 +1,6 @@
 import json
 import shutil
+import threading
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,9 +12,11 @@ from filelock import FileLock
 import jaxconv
 from jaxconv import TrainConfig, UserError
 from jaxconv.training.checkpoints import Checkpoints, _inspect
+from jaxconv.training.history import History
 from jaxconv.training.loop import Loop
 from tests.helpers import assert_close, assert_identical, blobs, read_metrics, tiny_net
 
+pytestmark = pytest.mark.usefixtures("module_on_cpu")
 CONFIG = TrainConfig(
     steps=12, batch_size=8, optimizer="sgd", schedule="constant", checkpoint_every=4, devices=1
 )
@@ -83,8 +86,10 @@ def test_divergence_names_the_step_and_saves_nothing_after_it(tmp_path):
 def test_non_finite_weights_are_not_saved_over_good_ones(runs, run, monkeypatch):
     save = Checkpoints.save
 
-    def save_spoilt(self, state, history):
-        save(self, state | {"params": jax.tree.map(lambda x: x / 0, state["params"])}, history)
+    def save_spoilt(self, state, history, *rest):
+        save(
+            self, state | {"params": jax.tree.map(lambda x: x / 0, state["params"])}, history, *rest
+        )
 
     with (
         monkeypatch.context() as patch,
@@ -96,6 +101,38 @@ def test_non_finite_weights_are_not_saved_over_good_ones(runs, run, monkeypatch)
     assert_identical(
         jaxconv.fit(tiny_net(), blobs(), CONFIG, run).variables, jaxconv.load(runs[0]).variables
     )
+
+
+def test_steps_go_on_during_a_slow_save_and_the_best_is_still_kept(tmp_path, monkeypatch):
+    write, validate, validated = Checkpoints._write, History.record_validation, threading.Event()
+    config = replace(CONFIG, steps=20, validate_every=2, checkpoint_every=None, early_stopping=99)
+    written = []
+
+    def slow_write(self, state, history, *rest):
+        assert validated.wait(60)
+        written.append(history.step)
+        write(self, state, history, *rest)
+
+    def best_at_step_8(self, top1, loss, config):
+        validate(self, -abs(self.step - 8) / 100, loss, config)
+        if self.step == 20:
+            validated.set()
+
+    monkeypatch.setattr(Checkpoints, "_write", slow_write)
+    monkeypatch.setattr(History, "record_validation", best_at_step_8)
+    best = jaxconv.fit(tiny_net(), blobs(), config, tmp_path)
+    assert written == [2, 8, 20]
+    monkeypatch.undo()
+    assert_identical(
+        best.variables, jaxconv.fit(tiny_net(), blobs(), replace(CONFIG, steps=8)).variables
+    )
+
+
+def test_a_save_that_fails_in_the_background_stops_the_run(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxconv.training.checkpoints.sync", lambda _: 1 / 0)
+    config = replace(CONFIG, steps=10**6, checkpoint_every=10**6, validate_every=4)
+    with pytest.raises(OSError, match="cannot save a checkpoint"):
+        jaxconv.fit(tiny_net(), blobs(), config, tmp_path)
 
 
 def test_run_without_checkpoints_is_not_trained_over(run):

@@ -14,10 +14,17 @@ from jaxconv.models import ConvNet
 from jaxconv.models.layers import Conv, Dense, MaxPool, ReLU
 from jaxconv.training.checkpoints import Checkpoints
 from jaxconv.training.frozen import Trunk
-from jaxconv.training.job import prepare
-from jaxconv.training.supplies import learner_for
-from tests.helpers import assert_close, assert_identical, blobs, random_classifier, tiny_net
+from jaxconv.training.programs import learner_for
+from tests.helpers import (
+    assert_close,
+    assert_identical,
+    blobs,
+    prepare,
+    random_classifier,
+    tiny_net,
+)
 
+pytestmark = pytest.mark.usefixtures("module_on_cpu")
 SOURCE = random_classifier(tiny_net(), 12, classes=["0", "1", "2"])
 CONFIG = TrainConfig(
     steps=12, batch_size=8, optimizer="sgd", lr=0.01, devices=2, freeze=("conv*", "bn*")
@@ -60,10 +67,10 @@ def test_a_restart_reads_the_frozen_outputs_of_its_own_run_only(tmp_path, monkey
     unbroken, save = jaxconv.fit(SOURCE, DATA, config), Checkpoints.save
 
     def fail_at(step, data):
-        def failing(self, state, history):
+        def failing(self, state, history, *rest):
             if history.step == step:
                 raise OSError("stopped")
-            save(self, state, history)
+            save(self, state, history, *rest)
 
         with monkeypatch.context() as patch, pytest.raises(OSError, match="stopped"):
             patch.setattr(Checkpoints, "save", failing)
@@ -83,6 +90,12 @@ def test_frozen_layers_have_no_momentum_and_the_new_head_a_higher_rate():
     assert job_for(DATA, freeze="conv*", rotation=5.0).trunk is None
     with pytest.raises(UserError, match="nothing to train"):
         job_for(DATA, freeze="*")
+
+
+def test_the_device_does_not_choose_the_augmentation(request):
+    on_cpu = job_for(DATA, freeze="conv*", precision="float32").config
+    request.getfixturevalue("as_gpu")
+    assert job_for(DATA, freeze="conv*", precision="float32").config == on_cpu
 
 
 def starting_point(job):

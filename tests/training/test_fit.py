@@ -13,7 +13,7 @@ from jaxconv.models import ConvNet
 from jaxconv.models.layers import Dense
 from tests.helpers import assert_close, assert_identical, blobs, read_metrics, tiny_net
 
-CONFIG = TrainConfig(steps=40, batch_size=8, devices=1)
+CONFIG = TrainConfig(steps=40, batch_size=8, devices=1, precision="float32")
 LINEAR = ConvNet((Dense("fc", 3),))
 
 
@@ -24,7 +24,7 @@ class Own(nn.Module):
         return nn.Dense(3)(nn.Dropout(0.1, deterministic=not training)(x.mean((1, 2))))
 
 
-def test_own_module_trains_and_opens_again(tmp_path):
+def test_own_module_trains_and_opens_again(tmp_path, on_cpu):
     classifier = jaxconv.fit(Own(), blobs(), replace(CONFIG, lr=0.1, devices=2), tmp_path)
     images, labels = blobs(seed=1)
     assert (classifier.predict(images).argmax(1) == labels).mean() > 0.9

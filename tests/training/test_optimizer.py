@@ -44,7 +44,7 @@ def test_weights_across_a_rate_drop(settings, expected):
 def test_schedules(settings, rates):
     config = TrainConfig(steps=200, lr=1.0, **settings).with_defaults(gamma=0.1)
     for step, rate in rates.items():
-        assert learning_rate(config, jnp.array(step)) == pytest.approx(rate, rel=1e-5)
+        assert learning_rate(config, jnp.array(step), config.steps) == pytest.approx(rate, rel=1e-5)
 
 
 def test_plateau_drops_after_patience_and_only_so_often():

@@ -9,6 +9,7 @@ from jaxconv import TrainConfig, UserError
 from jaxconv.training.checkpoints import Checkpoints
 from tests.helpers import assert_identical, blobs, read_metrics, tiny_net
 
+pytestmark = pytest.mark.usefixtures("module_on_cpu")
 CONFIG = TrainConfig(
     steps=30,
     batch_size=8,
@@ -32,8 +33,8 @@ def unbroken(tmp_path_factory):
 def interrupt_after(step, monkeypatch):
     save = Checkpoints.save
 
-    def save_and_interrupt(self, state, history):
-        save(self, state, history)
+    def save_and_interrupt(self, state, history, *rest):
+        save(self, state, history, *rest)
         if history.step == step:
             os.kill(os.getpid(), signal.SIGINT)
 

@@ -9,7 +9,7 @@ from tests.helpers import run_python
 def test_aligned_blocks_that_cannot_be_reused_do_not_pile_up():
     script = """
 import ctypes, time
-from jaxconv.cli.memory import _resident_bytes, keep_freed_memory
+from jaxconv.allocator import _resident_bytes, keep_freed_memory
 keep_freed_memory()
 libc, size, start = ctypes.CDLL(None), 10**8, _resident_bytes()
 def touched(size):

@@ -1,4 +1,4 @@
-"""Keeping freed memory from one step to the next, without letting it pile up."""
+"""Keeping freed memory from one CPU step to the next, without letting it pile up."""
 
 import ctypes
 import os
@@ -10,6 +10,13 @@ from pathlib import Path
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 _GROWTH_BYTES = 64 << 20
+may_tune = False
+"""The allocator is the whole process's, so only its owner sets this, through `tune_process`."""
+
+
+def tune_for_training(platform_name: str) -> None:
+    if may_tune and platform_name == "cpu":
+        keep_freed_memory()
 
 
 @cache
@@ -18,18 +25,14 @@ def keep_freed_memory() -> None:
 
     Kept, they have a flaw. XLA's temporaries are one aligned block, and glibc wants a little more
     than its size to align it. So it is reused only at the top of the heap: if two such blocks were
-    ever held together, the lower becomes a hole. Call this before JAX opens its devices.
+    ever held together, the lower becomes a hole.
     """
-    import jax
-
     if platform.libc_ver()[0] != "glibc":
         return
     libc = ctypes.CDLL(None)
     if "MALLOC_MMAP_MAX_" not in os.environ:
         for setting, value in [(_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_ARENA_MAX, 1)]:
             libc.mallopt(setting, value)
-    # One device then frees a block before it takes the next. Several still overlap.
-    jax.config.update("jax_cpu_enable_async_dispatch", False)
     threading.Thread(target=_release_holes, args=(libc,), daemon=True).start()
 
 
