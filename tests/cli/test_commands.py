@@ -35,7 +35,7 @@ def test_evaluate_scores_what_was_held_out(trained, command):
     assert all(name in command("evaluate", *trained) for name in NAMES)
 
 
-def test_scoring_keeps_to_the_devices_asked_for(trained, command, monkeypatch):
+def test_scoring_keeps_to_the_devices_asked_for(trained, command, monkeypatch, on_cpu):
     sizes, create = [], Layout.create
 
     def counted(name, model, devices):

@@ -160,7 +160,7 @@ def test_mean_image(real_data, files):
     assert preprocessing.mean == pytest.approx((103.882, 116.802, 123.702), abs=1e-3)
 
 
-def test_six_steps_equal_caffes(real_data, tmp_path):
+def test_six_steps_equal_caffes(real_data, tmp_path, on_cpu):
     folder = real_data / "caffe/mini_alexnet"
     before, after = (
         caffe.load(folder / "train.prototxt", folder / f"{name}.caffemodel")
