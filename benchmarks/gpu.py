@@ -19,7 +19,6 @@ from jaxconv.cli.running import run_command
 from jaxconv.cli.tables import print_table
 
 Part = Literal["tests", "job", "predict", "steps", "input"]
-TESTS = "tests/ops tests/models tests/training/test_fit.py tests/training/test_placement.py"
 
 
 def main(
@@ -41,7 +40,7 @@ def main(
         commands = _commands(Path(scratch), out, trial)
         for part in parts:
             began = time.monotonic()
-            if part == "job":
+            if part == "job" and began < deadline:
                 _generate(Path(scratch, "photos"), *(24, 2) if trial else (25_600, 1000))
             outcome = _run(commands[part], deadline, Path(scratch))
             if part == "job" and outcome == "done":
@@ -58,7 +57,7 @@ def _commands(scratch: Path, out: Path, trial: bool) -> dict[str, list[str]]:
     def command(text: str, full_size: str, tiny: str, *paths: object) -> list[str]:
         return [*shlex.split(f"{text} {tiny if trial else full_size}"), *map(str, paths)]
 
-    side_by_side = f"{TESTS} -n {min(resources.cores(), 8)} --dist load"
+    side_by_side = f"-n {min(resources.cores(), 12)}"
     job_folders = "--data", scratch / "photos", "--out", scratch / "run"
     return {
         "tests": command("pytest -q -m 'not slow'", side_by_side, "tests/ops -k empty_batch"),

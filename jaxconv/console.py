@@ -14,6 +14,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 SECONDS_BETWEEN_LINES = 10
 SLOW_SECONDS = 1.0
+COMPILER_THREADS = "jaxconv-compile"  # how a command knows that they are at work
 quiet = False
 """Set in every process of a run but the first."""
 

@@ -22,10 +22,10 @@ COMMANDS = {
 
 
 def main(args: Sequence[str] | None = None) -> None:
-    name, *rest = (sys.argv[1:] if args is None else args) or ["--help"]
+    name, *_ = (sys.argv[1:] if args is None else args) or ["--help"]
     if name in COMMANDS:
         module = import_module(f"jaxconv.cli.{name}" + "_" * iskeyword(name))
-        run_command(module.main, rest, f"jaxconv {name}")
+        run_command(module.main, args, f"jaxconv {name}", skip=1)
     elif name == "--version":
         print(version("jaxconv"))
     elif name in ("-h", "--help"):

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import is_dataclass
 from types import FunctionType
@@ -10,7 +11,7 @@ from typing import Any
 import tyro
 
 from jaxconv.cli.process import tune_process
-from jaxconv.console import printable
+from jaxconv.console import COMPILER_THREADS, printable
 from jaxconv.errors import UserError
 
 _STYLE = (
@@ -22,9 +23,23 @@ _STYLE = (
 
 
 def run_command(
-    command: Callable[..., object], args: Sequence[str] | None = None, prog: str | None = None
+    command: Callable[..., object],
+    args: Sequence[str] | None = None,
+    prog: str | None = None,
+    skip: int = 0,
 ) -> None:
-    args = list(sys.argv[1:] if args is None else args)
+    """Without `args` it is the process's own command line. The first `skip` named the command."""
+    try:
+        _run(command, list(sys.argv[1:] if args is None else args)[skip:], prog)
+    except SystemExit as stop:
+        # The compiler cannot be interrupted, and an orderly exit would wait a minute for it.
+        if args is None and any(x.name.startswith(COMPILER_THREADS) for x in threading.enumerate()):
+            sys.stdout.flush()
+            os._exit(int(stop.code or 0))
+        raise
+
+
+def _run(command: Callable[..., object], args: list[str], prog: str | None) -> None:
     if "--help-all" in args:
         args = ["--help"]
     elif {"-h", "--help"} & set(args):

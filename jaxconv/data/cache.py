@@ -175,7 +175,8 @@ class Storage:
         self.memory = Budget(half, resources.free_memory) if size is None else Budget(size)
         if folder:
             folder.mkdir(parents=True, exist_ok=True)
-        self.disk = _disk_budget(folder or self.scratch) if size is None else Budget(size)
+        reserve = 0 if folder else DISK_RESERVE
+        self.disk = _disk_budget(folder or self.scratch, reserve) if size is None else Budget(size)
 
     def cached(self, images: Images, canvas: Canvas) -> Cached:
         if not isinstance(images, Cached):
@@ -190,6 +191,8 @@ class Storage:
             path = self.folder / _file_name(images, canvas)
             file = os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "rb+", 0)
             slots = self.disk.take(count, each)
+            if slots < count:
+                note(f"{self.folder} has room for {slots:,} of {count:,} decoded images")
             file.truncate(slots * each)
             os.utime(path)
             self.in_use.add(path)
@@ -210,13 +213,13 @@ class Storage:
                     path.unlink()
 
 
-def _disk_budget(folder: Path | None) -> Budget:
+def _disk_budget(folder: Path | None, reserve: int) -> Budget:
     """Half of what is free or holds our earlier caches."""
     if not folder:
         return Budget(0)
     free = shutil.disk_usage(folder).free
     room = free + sum(512 * status.st_blocks for _, status in _files(folder))
-    budget = Budget(min(room // 2, room - DISK_RESERVE), lambda: shutil.disk_usage(folder).free)
+    budget = Budget(min(room // 2, room - reserve), lambda: shutil.disk_usage(folder).free)
     budget.floor = room - budget.left
     return budget
 

@@ -19,6 +19,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
+from PIL import ImageFile
 
 from jaxconv import resources
 from jaxconv.data.images import Images, Subset
@@ -52,12 +53,12 @@ is_worker = False
 
 @cache
 def count() -> int:
-    """One for each core, unless JAXCONV_WORKERS says otherwise."""
-    if not (given := os.environ.get("JAXCONV_WORKERS")):
-        return max(min(resources.cores(), resources.free_memory() // _BYTES_PER_WORKER), 1)
-    if not given.isdecimal() or not int(given):
-        raise UserError(f"JAXCONV_WORKERS must be a number from 1 up, not {given!r}")
-    return int(given)
+    """One for each core, unless JAXCONV_WORKERS says otherwise. With 0 they are only threads."""
+    if not (given := os.environ.get("JAXCONV_WORKERS") or "0").isdecimal():
+        raise UserError(f"JAXCONV_WORKERS must be a number, not {given!r}")
+    return int(given) or max(
+        min(resources.cores(), resources.free_memory() // _BYTES_PER_WORKER), 1
+    )
 
 
 @cache
@@ -97,8 +98,12 @@ def tasks(indices: np.ndarray) -> list[np.ndarray]:
 
 def apply(function: Callable[..., U], images: Images, indices: np.ndarray, *arguments: Any) -> U:
     """`function(those images, *arguments)`, for a thread of the pool."""
-    is_long = len(images) >= LONG_JOB and os.name == "posix"
-    if not is_long or (portable := images.portable(indices)) is None:
+    has_processes = os.name == "posix" and os.environ.get("JAXCONV_WORKERS") != "0"
+    if (
+        not has_processes
+        or len(images) < LONG_JOB
+        or (portable := images.portable(indices)) is None
+    ):
         return function(Subset(images, indices), *arguments)
     for _ in range(2):  # one that was killed from outside is replaced
         _own.worker = getattr(_own, "worker", None) or _Worker()
@@ -138,7 +143,7 @@ class _Worker:
         weakref.finalize(self, _stop, self.process, self.channel)
 
     def call(self, *task: Any) -> Any:
-        _send(self.channel, (os.getcwd(), *task))  # noqa: PTH109
+        _send(self.channel, (os.getcwd(), ImageFile.LOAD_TRUNCATED_IMAGES, *task))  # noqa: PTH109
         return _receive(self.channel)
 
 
@@ -160,7 +165,7 @@ def serve(descriptor: int) -> None:
     threading.Thread(target=end_with_parent, daemon=True).start()
     with suppress(EOFError, ConnectionError):
         while True:
-            folder, function, *arguments = _receive(channel)
+            folder, ImageFile.LOAD_TRUNCATED_IMAGES, function, *arguments = _receive(channel)
             try:
                 os.chdir(folder)
                 reply: tuple = None, function(*arguments)

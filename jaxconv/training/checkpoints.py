@@ -170,6 +170,11 @@ class Checkpoints:
             raise OSError(f"{self.folder}: cannot save a checkpoint ({cause})") from error
 
 
+def compile_saving(like: State) -> None:
+    for function in (_inspect, _copy):
+        function.lower(like).compile()
+
+
 def diverged(what: str, step: int) -> UserError:
     return UserError(
         f"{what} is not finite at step {step}, and nothing was saved from there on. "

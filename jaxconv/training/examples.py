@@ -59,7 +59,7 @@ def parts_read(dataset: Dataset, config: TrainConfig) -> list[str]:
 def expected_counts(dataset: Dataset, config: TrainConfig) -> dict[str, int]:
     """Of each split, before the scan has found the copies and the unreadable files."""
     counts = {name: len(dataset.splits[name]) for name in parts_read(dataset, config)}
-    if _holds_out(counts, config):
+    if holds_out(counts, config):
         counts["val"] = round(
             counts["train"] * (1 / config.folds if config.folds else config.holdout)
         )
@@ -67,7 +67,7 @@ def expected_counts(dataset: Dataset, config: TrainConfig) -> dict[str, int]:
     return counts
 
 
-def _holds_out(parts: Container[str], config: TrainConfig) -> bool:
+def holds_out(parts: Container[str], config: TrainConfig) -> bool:
     return "val" not in parts and ("test" not in parts or config.chooses_on_validation)
 
 
@@ -105,7 +105,7 @@ def select(dataset: Dataset, canvas: Canvas, config: TrainConfig, known_classes:
             f"{len(splits[name]):,} images ({hashlib.sha256(content).hexdigest()[:16]})"
         )
     train, trained, held_out = splits["train"], records["train"], False
-    if _holds_out(splits, config):
+    if holds_out(splits, config):
         mask = _validation_mask(train.labels, trained["digest"], config)
         splits |= {
             "train": train.take(np.flatnonzero(~mask)),

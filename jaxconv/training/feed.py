@@ -56,6 +56,12 @@ class Feed:
     def take(self, load: Load, labels: np.ndarray) -> None:
         self.load, self.labels = load, labels
 
+    def release(self) -> None:
+        """Compiled functions refer to the feed, so its examples would otherwise outlive the run."""
+        for array in vars(self).pop("on_devices", ()):
+            array.delete()
+        vars(self).pop("load", None)
+
     def dispatches(
         self, config: Any, constants: Constants, start: int, signal_received: Callable[[], int]
     ) -> Dispatches:

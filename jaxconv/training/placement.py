@@ -12,7 +12,7 @@ from jaxconv.models import ConvNet
 from jaxconv.models.calling import abstract_variables
 from jaxconv.models.summary import summarize
 from jaxconv.parallel.devices import free_memory
-from jaxconv.training.examples import parts_read
+from jaxconv.training.examples import holds_out, parts_read
 from jaxconv.training.job import Draft
 
 CPU_RESIDENT_BYTES = 256 * 10**6  # only a tiny net gains on CPU, from fewer dispatches
@@ -25,8 +25,10 @@ def with_caches(draft: Draft) -> Draft:
     on_host = len(layout.mesh.local_devices) * step_bytes(draft) if layout.platform == "cpu" else 0
     folder = Path(config.cache_dir).expanduser() if config.cache_dir else None
     storage = Storage(folder, config.cache_bytes, on_host + 3 * state_bytes(draft))
-    wanted = [("train", draft.training_preprocessing.canvas)]
-    wanted += [(name, draft.preprocessing.canvas) for name in parts_read(draft.dataset, config)]
+    parts, scored = parts_read(draft.dataset, config), draft.preprocessing.canvas
+    wanted = [("train", draft.training_preprocessing.canvas), *((x, scored) for x in parts[1:])]
+    if holds_out(parts, config):  # with scale jitter, validation reads train at another size
+        wanted.append(("train", scored))
     for name, canvas in wanted:
         splits[name] = replace(splits[name], images=storage.cached(splits[name].images, canvas))
     storage.evict()

@@ -13,20 +13,26 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jaxconv import inference
-from jaxconv.console import if_slow, note
+from jaxconv.console import COMPILER_THREADS, if_slow, note
 from jaxconv.data.augmentation import Augmentation
 from jaxconv.data.loader import Loader, Ready
 from jaxconv.evaluation.metrics import Evaluation
 from jaxconv.models.calling import Variables
 from jaxconv.parallel.devices import free_memory, is_out_of_memory, scoring_precision
 from jaxconv.training import placement
+from jaxconv.training.checkpoints import compile_saving
 from jaxconv.training.examples import expected_counts
 from jaxconv.training.feed import Feed, Resident, Streamed
 from jaxconv.training.frozen import pick_view
 from jaxconv.training.job import Draft, Job
 from jaxconv.training.step import Constants, Learner, State, variables_of
 
-_ACTIVITIES = {"state": "the initialisation", "step": "the training step", "forward": "validation"}
+_ACTIVITIES = {
+    "state": "the initialisation",
+    "step": "the training step",
+    "forward": "validation",
+    "saving": "the checkpoints' checksum",
+}
 
 
 def learner_for(draft: Draft) -> Learner:
@@ -60,13 +66,15 @@ class Programs:
         self.scoring_batch = inference.batch_size_for(layout, pixels, most)
 
         capacity = len(draft.dataset.splits["train"])
-        spare = placement.room_for_examples(draft) - placement.size_of(trained, capacity)
+        self.training_bytes = placement.size_of(trained, capacity)
+        spare = placement.room_for_examples(draft) - self.training_bytes
         self.feed: Feed = Streamed(self.learner, trained)
         if spare >= 0:
             self.feed = Resident(self.learner, trained, capacity=capacity)
         self.validation_bytes = placement.size_of(self.scored, counts.get("val", 0))
         self.keeps_validation = spare >= self.validation_bytes
         self.compiling: dict[str, Future] = {}
+        self.kept: list[inference.Batch] = []
 
     def start_compiling(self, is_new: bool) -> None:
         """With several processes in one thread, since all must compile in the same order."""
@@ -83,8 +91,9 @@ class Programs:
             "state": lambda: is_new and initializer.lower(draft.pretrained).compile(),
             "step": partial(self.feed.compile, constants_of(draft), draft.config.batch_size),
             "forward": partial(self.forward.compile, *scoring),
+            "saving": partial(compile_saving, learner.abstract_state()),
         }
-        threads = ThreadPoolExecutor(1 if layout.spans_processes else 3, "jaxconv-compile")
+        threads = ThreadPoolExecutor(1 if layout.spans_processes else len(tasks), COMPILER_THREADS)
         self.compiling = {name: threads.submit(task) for name, task in tasks.items()}
         threads.shutdown(wait=False)
 
@@ -93,23 +102,29 @@ class Programs:
         return self.learner.initializer(self.draft.pretrained)  # type: ignore[no-any-return]
 
     def supply(self, job: Job, loaders: dict[str, Loader | Ready]) -> None:
-        """Hand over the examples, and wait until everything is compiled."""
+        """Hand over the examples, once the compiler no longer needs the devices' memory to tune."""
+        self.job, self.loaders = job, loaders
+        step, forward, _ = map(self._wait_for, ("step", "forward", "saving"))
         train = loaders["train"], job.examples.splits["train"].labels
-        self.job, self.loaders, self.kept = job, loaders, list[inference.Batch]()
-        try:
+        if not (
+            isinstance(self.feed, Resident) and self._fits(step, forward) and self._uploaded(*train)
+        ):
+            if isinstance(self.feed, Resident):
+                note(
+                    "The devices have no room for the images beside the step, so they are streamed"
+                )
+                self.feed, self.keeps_validation = Streamed(self.learner, self.feed.example), False
             self.feed.take(*train)
-            fits = self._fits(self._wait_for("step"), self._wait_for("forward"))
-        except (MemoryError, ValueError, jax.errors.JaxRuntimeError) as error:
-            if not (isinstance(self.feed, Resident) and is_out_of_memory(error)):
-                raise
-            fits = False
-        if not fits:
-            note("The devices have no room for the images beside the step, so they are streamed")
-            self.feed, self.keeps_validation = Streamed(self.learner, self.feed.example), False
-            self.feed.take(*train)
-        # This is at hand, unless the feed has changed, or the scan the default batch size.
+        # Nothing is compiled here, unless the feed or the default batch size has had to change.
         with if_slow("Compiling the training step again"):
             self.feed.compile(constants_of(job), job.config.batch_size)
+
+    def close(self) -> None:
+        """Give back the memory of the devices and the caches now, and not at a collection."""
+        for future in self.compiling.values():
+            future.cancel()
+        self.feed.release()
+        vars(self).clear()
 
     def score(self, variables: Variables, part: str, name: str, crops: int = 1) -> Evaluation:
         layout, examples, loader = self.learner.layout, self.job.examples, self.loaders[part]
@@ -130,10 +145,21 @@ class Programs:
     def _fits(self, *programs: Any) -> bool:
         """The choice of feed rested on an estimate. The compiler knows what a program needs."""
         layout = self.learner.layout
-        if layout.platform == "cpu" or not isinstance(self.feed, Resident):
+        if layout.platform == "cpu":
             return True
         analyses = filter(None, (program.memory_analysis() for program in programs))
         needed = sum(analysis.temp_size_in_bytes for analysis in analyses)
-        needed += self.validation_bytes * self.keeps_validation
+        needed += self.training_bytes + self.validation_bytes * self.keeps_validation
         needed += 2 * placement.state_bytes(self.draft)  # the copies that wait to be saved
         return bool(needed <= free_memory(layout.mesh.local_devices))
+
+    def _uploaded(self, loader: Loader | Ready, labels: np.ndarray) -> bool:
+        """Other processes may have taken memory that JAX counts as its own."""
+        try:
+            self.feed.take(loader, labels)
+        except (MemoryError, ValueError, jax.errors.JaxRuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            self.feed.release()
+            return False
+        return True

@@ -1,7 +1,7 @@
 """One run from start to finish: prepare, train, store the model, score it, report."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict
 from functools import partial
 from math import prod
@@ -27,6 +27,7 @@ from jaxconv.parallel.devices import is_out_of_memory
 from jaxconv.parallel.processes import barrier, is_chief
 from jaxconv.training.checkpoints import Checkpoints
 from jaxconv.training.config import TrainConfig
+from jaxconv.training.feed import Resident
 from jaxconv.training.folder import RunFolder
 from jaxconv.training.history import History
 from jaxconv.training.job import Job, complete, draft_job
@@ -44,9 +45,9 @@ def run(
     devices: list,
     source: Classifier | None,
 ) -> Classifier:
-    with RunFolder(out) as folder:
+    with RunFolder(out) as folder, ExitStack() as stack:
         draft = with_caches(draft_job(model, dataset, folder.continued(asked), devices, source))
-        programs = Programs(draft)
+        programs = stack.enter_context(closing(Programs(draft)))
         if not folder.was_finished:
             programs.start_compiling(is_new=not folder.stored)
         job = complete(draft)
@@ -55,7 +56,7 @@ def run(
         else:
             if folder.was_finished:  # and is now extended
                 programs.start_compiling(is_new=False)
-            with _explaining_memory(job):
+            with _explaining_memory(job, programs):
                 _finish(job, programs, folder, *_train(job, programs, folder, asked))
             barrier("the run is stored")
         if is_chief():
@@ -64,7 +65,7 @@ def run(
 
 
 @contextmanager
-def _explaining_memory(job: Job) -> Iterator[None]:
+def _explaining_memory(job: Job, programs: Programs) -> Iterator[None]:
     try:
         yield
     except (MemoryError, ValueError, jax.errors.JaxRuntimeError) as error:
@@ -73,6 +74,8 @@ def _explaining_memory(job: Job) -> Iterator[None]:
         raise UserError(
             f"out of memory with batches of {job.config.batch_size}: pass --accumulate "
             f"{2 * job.config.accumulate}, or lower --batch-size or --image-size"
+            + ". --cache-size 0 keeps the images off the devices"
+            * isinstance(programs.feed, Resident)
         ) from error
 
 

@@ -35,8 +35,8 @@ def set_workers(monkeypatch, tmp_path):
         reset()
         (tmp_path / "cache/manifest.sqlite").unlink(missing_ok=True)
         monkeypatch.setenv("JAXCONV_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setenv("JAXCONV_WORKERS", str(count or 2))
-        monkeypatch.setattr(workers, "LONG_JOB", 0 if count else 10**9)
+        monkeypatch.setenv("JAXCONV_WORKERS", str(count))
+        monkeypatch.setattr(workers, "LONG_JOB", 0)
 
     yield set_workers
     reset()

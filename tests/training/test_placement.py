@@ -1,5 +1,6 @@
 """Where the examples stay, what is decoded and compiled when, and how scores are computed."""
 
+import gc
 import json
 import threading
 from collections import Counter
@@ -15,8 +16,9 @@ from experiments import ksh_imagenet
 from jaxconv import TrainConfig, allocator, console, resources
 from jaxconv.data import images as images_module
 from jaxconv.data import open_dataset
+from jaxconv.data.cache import MemoryTier
 from jaxconv.training import feed, job, placement, programs
-from tests.helpers import assert_close, blobs, read_metrics, tiny_net, write_folders
+from tests.helpers import assert_close, blobs, python, read_metrics, tiny_net, write_folders
 
 CONFIG = TrainConfig(steps=12, batch_size=8, optimizer="sgd", validate_every=4, devices=1)
 
@@ -103,7 +105,49 @@ def test_step_compiles_before_the_scan_ends_and_not_again(
     jaxconv.fit(tiny_net(), (images, labels), config)
     assert compiled
     assert "jit(_steps)" in before
-    assert not [x for x in compiled if any(word in x for word in ("steps", "initial", "prob"))]
+    assert not [
+        x for x in compiled if any(word in x for word in ("steps", "initial", "prob", "inspect"))
+    ]
+
+
+def test_files_that_workers_have_scanned_are_not_read_again(photos, monkeypatch):
+    select = job.select
+
+    def scan_and_delete(*arguments):
+        examples = select(*arguments)
+        for path in photos.rglob("*.jpg"):
+            path.unlink()
+        return examples
+
+    monkeypatch.setattr("jaxconv.data.workers.LONG_JOB", 0)
+    monkeypatch.setattr(job, "select", scan_and_delete)
+    jaxconv.fit(tiny_net(), photos, replace(CONFIG, image_size=12), photos.parent / "run")
+    assert len(read_metrics(photos.parent / "run")) == 12
+
+
+def test_a_run_gives_its_images_back_without_a_garbage_collection(photos, as_gpu):
+    gc.collect()
+    gc.disable()
+    try:
+        jaxconv.fit(tiny_net(), photos, replace(CONFIG, image_size=13))
+        assert not [x.shape for x in jax.live_arrays() if x.shape[1:] == (13, 13, 3)]
+        tiers = [x for x in gc.get_objects() if type(x) is MemoryTier]
+        assert not [x for x in tiers if x.canvases.shape[1] == 13]
+    finally:
+        gc.enable()
+
+
+def test_a_command_that_fails_does_not_wait_for_the_compiler(photos):
+    (photos / "val/ant/empty.jpg").touch()
+    script = """
+import time
+from jaxconv.cli.main import main
+from jaxconv.training.feed import Feed
+Feed.compile = lambda *_: time.sleep(600)
+main()"""
+    process = python("-c", script, "train", photos, "--out", photos.parent / "run")
+    assert "empty.jpg" in process.communicate(timeout=100)[1]
+    assert process.returncode == 2
 
 
 def test_waiting_for_the_compiler_is_said(monkeypatch, capsys):

@@ -92,7 +92,8 @@ import resource
 from jaxconv.cli.main import main
 from jaxconv.training.checkpoints import Checkpoints
 save = Checkpoints.save
-Checkpoints.save = lambda *a: resource.setrlimit(resource.RLIMIT_FSIZE, (200, 200)) or save(*a)
+limit = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (200, 200))
+Checkpoints.save = lambda *a: limit() or save(*a) or a[0].wait()
 main()"""
     err = finish(start(tmp_path, prefix=("-c", script)), 1)
     assert "cannot save a checkpoint" in err
