@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import jaxconv
-from experiments.study import conclude
+from experiments.study import Study
 from jaxconv import TrainConfig
 from jaxconv.analysis.attacks import Attacker
 from jaxconv.cli.running import run_command
@@ -39,13 +39,18 @@ def main(
     check_positive(images=images, epsilons=len(epsilons))
     if not 0 <= min(epsilons) <= max(epsilons) <= 255:
         raise jaxconv.UserError("--epsilons are from 0 to 255 pixel levels")
-    dataset = jaxconv.data.open_dataset(data) if data else jaxconv.data.digits()
-    dataset.check_outside(out)
+    files = "results.csv", "accuracy.png", "examples.png", "fooling.png"
+    study = Study("adversarial", config, data, out, files)
+    dataset, out = study.dataset, study.out
     if model is None:
         jaxconv.fit("lenet", dataset, config.with_defaults(steps=1000), out / "lenet")
     attacker = Attacker(classifier := jaxconv.load(model or out / "lenet"))
-    _, split = split_to_score([classifier], dataset, skip_unreadable=config.skip_unreadable)
-    split = split.take(spread(len(split), images))
+    _, split, learned = split_to_score(
+        [classifier], dataset, skip_unreadable=config.skip_unreadable
+    )
+    if learned.all():
+        raise jaxconv.UserError("the model has trained on all of these images: give other --data")
+    split = split.take(np.flatnonzero(~learned)[spread((~learned).sum(), images)])
     canvases = Loader(split.images, classifier.preprocessing)(np.arange(len(split)))
     batch = max(1, 10**6 // canvases[0].size)
 
@@ -64,11 +69,10 @@ def main(
         if not rows or rows[-1]["PGD"] > 0.25:
             shown = changed  # ends at the smallest size that fools the model on most images
         rows.append(row)
-    out.mkdir(parents=True, exist_ok=True)
-    accuracy_curves(rows).savefig(out / "accuracy.png")
-    before_and_after(attacker, canvases, shown).savefig(out / "examples.png")
-    fooling(attacker).savefig(out / "fooling.png")
-    conclude(out, rows, chart=None)
+    study.save(accuracy_curves(rows), "accuracy.png")
+    study.save(before_and_after(attacker, canvases, shown), "examples.png")
+    study.save(fooling(attacker), "fooling.png")
+    study.conclude(rows, chart=None)
 
 
 def accuracy_curves(rows: list[dict[str, Any]]) -> Any:

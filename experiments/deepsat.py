@@ -3,6 +3,7 @@
 import time
 import zlib
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -10,16 +11,19 @@ from typing import Any
 import numpy as np
 
 import jaxconv
-from experiments.study import conclude, required, summary_of, usable
-from jaxconv import TrainConfig, UserError
+from experiments.study import RESULTS, Study, required, summary_of, usable
+from jaxconv import Classifier, TrainConfig, UserError
 from jaxconv.analysis import trees
 from jaxconv.cli.running import run_command
-from jaxconv.data import Split
+from jaxconv.data import Dataset, Split, copies
 from jaxconv.data.batches import in_order
 from jaxconv.data.loader import Loader
+from jaxconv.data.record import TrainingRecord
+from jaxconv.data.survey import records_of
 from jaxconv.errors import check_positive, needs_extra
 from jaxconv.evaluation import plots
 from jaxconv.evaluation.metrics import Evaluation
+from jaxconv.evaluation.scoring import learned_by
 from jaxconv.files import replacing
 from jaxconv.models import SmallCNN
 
@@ -44,19 +48,19 @@ def main(
     check_positive(
         forest_size=forest_size, pixel_rounds=pixel_rounds, feature_rounds=feature_rounds
     )
-    if config.folds:
-        raise UserError("the four classifiers share one split: leave out --folds")
-    dataset = jaxconv.data.open_dataset(
-        required(data, "SAT-6, by Basu et al.: 'DeepSat' on Kaggle")
-    )
+    if config.folds or config.crops == 10:
+        raise UserError("the four classifiers are scored alike: leave out --folds and --crops")
+    data = required(data, "SAT-6, by Basu et al.: 'DeepSat' on Kaggle")
+    study = Study("deepsat", config, data, out, (*RESULTS, "confusion.png"))
+    dataset, out = study.dataset, study.out
     if dataset.scored == "train":
         raise UserError(f"{data} needs a test or validation split, so that all share one")
     forests, _ = (needs_extra(name, "This study") for name in ("sklearn.ensemble", "xgboost"))
     cnn = jaxconv.fit(CNN, dataset, config.with_defaults(**RECIPE), out / "cnn")
-    dataset = usable(dataset, cnn, config)
+    dataset = without_overlap(usable(dataset, cnn, config), cnn)
     train, test, classes = dataset.splits["train"], dataset.splits[dataset.scored], dataset.classes
     # Kept scores belong to the data and settings that the CNN's run records.
-    tag = f"{zlib.crc32((out / 'cnn/config.json').read_bytes()):08x}"
+    tag = f"{zlib.crc32((out / 'cnn/config.json').read_bytes()):08x}-{len(test)}"
 
     def pixels(split: Split, depth: str = cnn.preprocessing.canvas.depth) -> np.ndarray:
         load = Loader(split.images, cnn.preprocessing)
@@ -82,7 +86,7 @@ def main(
         "random forest": kept(out / f"forest-{forest_size}-{tag}.npz", forest),
         "XGBoost on pixels": kept(out / f"pixels-{pixel_rounds}-{tag}.npz", on_pixels),
         "CNN": (
-            np.concatenate(list(cnn.log_probabilities(test.images, config.crops or 1))),
+            np.concatenate(list(cnn.log_probabilities(test.images))),
             summary_of(out / "cnn")["seconds"],
         ),
         "XGBoost on CNN features": kept(out / f"features-{feature_rounds}-{tag}.npz", on_features),
@@ -95,8 +99,20 @@ def main(
         for kind, x in product(("recall", "precision"), result.per_class()):
             row[f"{kind}: {x['class']}"] = "" if x[kind] is None else x[kind]
         rows.append(row)
-    figure.savefig(out / "confusion.png")
-    conclude(out, rows)
+    study.save(figure, "confusion.png")
+    study.conclude(rows)
+
+
+def without_overlap(dataset: Dataset, cnn: Classifier) -> Dataset:
+    """The trees learn from all of train, and the CNN from what its weights knew before as well."""
+    train, test = dataset.splits["train"], dataset.splits[dataset.scored]
+    records = records_of(train.images, cnn.preprocessing.canvas)
+    record = TrainingRecord(copies.picture_numbers(records, train.labels)[1])
+    learned = learned_by([replace(cnn, trained_on=record.inheriting(cnn.trained_on))], test)
+    if learned.all():
+        raise UserError(f"every image of {dataset.scored} is a copy of a training image")
+    unseen = test.take(np.flatnonzero(~learned))
+    return replace(dataset, splits=dataset.splits | {dataset.scored: unseen})
 
 
 def kept(path: Path, compute: Callable[[], np.ndarray]) -> tuple[np.ndarray, int]:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 import jaxconv
-from experiments.study import conclude, required, summary_of, usable
+from experiments.study import RESULTS, Study, required, summary_of, usable
 from jaxconv import Classifier, TrainConfig
 from jaxconv.cli.running import run_command
 from jaxconv.data import Split
@@ -59,7 +59,10 @@ def main(
         vgg_weights: VGG-16 is hf:timm/vgg16.tv_in1k.
         width: Of the CaffeNets that start from scratch.
     """
-    dataset = jaxconv.data.open_dataset(required(data, "Food-101, by Bossard et al. at ETH Zurich"))
+    data = required(data, "Food-101, by Bossard et al. at ETH Zurich")
+    figures = (f"{name}-{kind}.png" for name in runs for kind in ("mean", "photos"))
+    study = Study("food101", config, data, out, (*RESULTS, *figures))
+    dataset, out = study.dataset, study.out
     plans: dict[Run, tuple[Any, dict[str, Any]]] = {
         "caffenet": (CaffeNet(width=width), SCRATCH),
         "caffenet-entropy": (CaffeNet(width=width), SCRATCH | ENTROPY),
@@ -81,8 +84,8 @@ def main(
         result = results[name] = jaxconv.evaluate(classifier, seen, crops=config.crops or 1)
         tops = {f"top-{k}": result.top(k) for k in range(1, 6)}
         rows.append({"run": name, **tops, "seconds": summary_of(out / name)["seconds"]})
-        mean_bands(classifier, seen.splits["train"]).savefig(out / f"{name}-mean.png")
-        examples(classifier, seen.splits[seen.scored]).savefig(out / f"{name}-photos.png")
+        study.save(mean_bands(classifier, seen.splits["train"]), f"{name}-mean.png")
+        study.save(examples(classifier, seen.splits[seen.scored]), f"{name}-photos.png")
     for plain in ("caffenet", "vgg"):
         if {plain, f"{plain}-entropy"} <= set(results):
             gain, (low, high) = paired_difference(results[f"{plain}-entropy"], results[plain])
@@ -93,7 +96,7 @@ def main(
                 f"Entropy {verdict} {plain}: {gain:+.1%} "
                 f"(paired 95% interval {low:+.1%} to {high:+.1%})"
             )
-    conclude(out, rows)
+    study.conclude(rows)
 
 
 def mean_bands(classifier: Classifier, train: Split) -> Any:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import jaxconv
+from experiments.study import Study
 from jaxconv import TrainConfig
 from jaxconv.cli.running import run_command
 from jaxconv.evaluation import pictures, plots
@@ -55,19 +56,21 @@ def main(
         one_tower: The paper's one-GPU net: half of conv1 to conv4.
     """
     config = config.with_defaults(parallel="data" if one_tower else "towers")
+    out = out or Path("runs/ksh" if data else "runs/ksh-demo")
+    study = Study("ksh_imagenet", config, data, out, ["filters.png"])
+    dataset, out = study.dataset, study.out
     if data is None:
         print("No --data was given. This is a demo: a small two-tower net on 5,000 MNIST digits.")
-        dataset, config = jaxconv.data.digits(), config.with_defaults(**DEMO)
-        width, init, out = width or 0.25, init or "he", out or Path("runs/ksh-demo")
+        config, width, init = config.with_defaults(**DEMO), width or 0.25, init or "he"
     else:
-        dataset, width, out = jaxconv.data.open_dataset(data), width or 1.0, out or Path("runs/ksh")
+        width = width or 1.0
         images = max(map(len, dataset.splits.values()))
         init = init or ("paper" if width >= 1 and images >= IMAGENET_SCALE else "he")
         config = recipe(config, init, images, pca=not no_pca)
     model = ablated(AlexNet(width=width, init=init), no_lrn, no_overlap, one_tower)
     filters = pictures.first_filters(jaxconv.fit(model, dataset, config, out))
     assert filters is not None
-    plots.filters_by_tower(filters, 1 if one_tower else 2).savefig(out / "filters.png")
+    study.save(plots.filters_by_tower(filters, 1 if one_tower else 2), "filters.png")
     print(f"Filters: {out / 'filters.png'}\nReport: {out / 'report.html'}")
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import jaxconv
-from experiments.study import conclude, required, summary_of
+from experiments.study import Study, required, summary_of
 from jaxconv import TrainConfig
 from jaxconv.cli.running import run_command
 from jaxconv.models import SmallCNN
@@ -47,7 +47,8 @@ def main(
         cases: From 1 to 6.
     """
     where = "class folders of bricks, such as Joost Hazelzet's 'Images of LEGO Bricks' on Kaggle"
-    dataset, rows = jaxconv.data.open_dataset(required(data, where)), []
+    study = Study("lego", config, required(data, where), out)
+    dataset, out, rows = study.dataset, study.out, []
     if not cases or set(cases) - set(CASES):
         raise jaxconv.UserError("--cases are from 1 to 6")
     print("Five unpadded blocks do not fit 48 rows, so cases 4 to 6 are padded.")
@@ -72,7 +73,7 @@ def main(
             row |= {"train, last 200 batches": sum(last) / len(last), "top-1": summary["top1"]}
             row |= {"steps": summary["steps"], "seconds": summary["seconds"]}
         rows.append(row)
-    conclude(out, rows)
+    study.conclude(rows)
 
 
 if __name__ == "__main__":

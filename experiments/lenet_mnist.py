@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 import jaxconv
-from experiments.study import conclude, summary_of
+from experiments.study import Study, summary_of
 from jaxconv import TrainConfig, UserError
 from jaxconv.cli.running import run_command
 from jaxconv.data import Dataset, Split
@@ -61,7 +61,8 @@ def main(
     if data is None:
         print("No --data was given, so this is a short run on 5,000 of MNIST's digits.")
         config = config.with_defaults(steps=1000)
-    dataset, rows = jaxconv.data.open_dataset(data) if data else jaxconv.data.digits(), []
+    study = Study("lenet_mnist", config, data, out)
+    dataset, out, rows = study.dataset, study.out, []
     for variant in variants:
         model, recipe = (
             (MODERN_NET, MODERN) if variant == "modern" else (LeNet(init="paper"), CAFFE)
@@ -82,7 +83,7 @@ def main(
             "loss": f"{np.mean([summary['loss'] for summary in summaries]):.4f}",
             "seconds a run": max(summary["seconds"] for summary in summaries),
         })  # fmt: skip
-    conclude(out, rows)
+    study.conclude(rows)
 
 
 def with_same_digit(dataset: Dataset) -> Dataset:

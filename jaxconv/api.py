@@ -12,15 +12,16 @@ import numpy as np
 
 from jaxconv import interop, models
 from jaxconv.analysis import boosting
-from jaxconv.classifier import DESCRIPTION, WEIGHTS, Classifier
+from jaxconv.classifier import DESCRIPTION, TREES, WEIGHTS, Classifier
 from jaxconv.console import note
 from jaxconv.data import Dataset, open_dataset
 from jaxconv.data.sources import Data
 from jaxconv.errors import UserError
 from jaxconv.evaluation import scoring
-from jaxconv.evaluation.metrics import Evaluation
-from jaxconv.files import check_unused, read_json, write_json
+from jaxconv.evaluation.metrics import Evaluation, balance_of
+from jaxconv.files import as_json, check_unused, local_path, read_json
 from jaxconv.models import ConvNet
+from jaxconv.outputs import Outputs, check_outside
 from jaxconv.parallel import processes
 from jaxconv.parallel.devices import find_devices
 from jaxconv.training.config import TrainConfig
@@ -62,15 +63,18 @@ def fit(
         config.devices, 2 if config.parallel in ("towers", "hybrid") else 1, count
     )
     network, pretrained = _starting_point(model, config.weights)
-    dataset = open_dataset(data)
+    dataset = open_dataset(data, **config.table_options)
     check_trainable(dataset)
     if val is not None:
-        dataset = _with_validation(dataset, open_dataset(val))
+        dataset = _with_validation(dataset, open_dataset(val, **config.table_options))
     if isinstance(network, ConvNet):
         network = network.with_classes(len(dataset.classes))
+    if config.cache_dir:
+        check_outside(local_path(config.cache_dir), dataset.inputs)
     with ExitStack() as stack:
-        folder = Path(out or stack.enter_context(tempfile.TemporaryDirectory())).expanduser()
-        dataset.check_outside(folder)
+        folder = local_path(out or stack.enter_context(tempfile.TemporaryDirectory()))
+        if out and not (folder / "config.json").exists():  # a run that is there may go on
+            check_outside(folder, dataset.inputs)
         return run(network, dataset, config, folder, devices, pretrained)
 
 
@@ -80,28 +84,37 @@ def cross_validate(
     """Train each of `config.folds` folds of the training images in a subfolder of `out`."""
     if not config.folds:
         raise UserError("cross-validation needs the number of folds")
-    out, dataset, summaries = Path(out), open_dataset(data), []
+    out, dataset, summaries = local_path(out), open_dataset(data, **config.table_options), []
     if not (out / "fold1").exists():
         check_unused(out)
+    outputs = Outputs("cross-validation", config.overwrite)
+    outputs.check(out / "summary.json")
     for fold in range(1, config.folds + 1):
         note(f"Fold {fold} of {config.folds}")
         fit(model, dataset, replace(config, fold=fold), out / f"fold{fold}")
         summaries.append(read_json(out / f"fold{fold}/summary.json"))
     counts, top1 = [x["count"] for x in summaries], [x["top1"] for x in summaries]
+    averaged = [
+        key
+        for key in ("top1", "top5", "balanced_accuracy", "largest_class_share")
+        if all(key in x for x in summaries)
+    ]
     summary = {
         "split": f"{config.folds} folds of train",
+        "method": scoring.method_of(config.crops or 1),
         "count": sum(counts),
-        **{
-            key: np.average([x[key] for x in summaries], weights=counts) for key in ("top1", "top5")
-        },
+        **{key: np.average([x[key] for x in summaries], weights=counts) for key in averaged},
         "top1_by_fold": top1,
         "top1_deviation": np.std(top1, ddof=1),
     }
     if processes.is_chief():
-        write_json(out / "summary.json", summary)
-        print(
+        with outputs.writing(out / "summary.json") as partial:
+            partial.write_text(as_json(summary))
+        parts = [
             f"top-1 {summary['top1']:.2%}, deviation {summary['top1_deviation']:.2%} between folds"
-        )
+        ]
+        parts += [balance_of(summary)] if all(x.get("is_uneven") for x in summaries) else []
+        print(", ".join(filter(None, [*parts, summary["method"]])))
     return summary
 
 
@@ -114,14 +127,14 @@ def load(source: Source, model: nn.Module | None = None) -> Classifier:
         return source
     if str(source).startswith("hf:"):
         return interop.pytorch.load_from_hub(str(source).removeprefix("hf:"))
-    path = Path(source).expanduser()
+    path = local_path(source)
     for folder in (path.parent,) if path.name in (DESCRIPTION, WEIGHTS) else (path, path / "model"):
         if (folder / DESCRIPTION).exists():
             if (folder.parent / "checkpoints").exists() and not (
                 folder.parent / "summary.json"
             ).exists():
                 note(f"{folder.parent} is being extended: this is the model from before that")
-            kind = boosting.BoostedClassifier if (folder / boosting.TREES).exists() else Classifier
+            kind = boosting.BoostedClassifier if (folder / TREES).exists() else Classifier
             return kind.open(folder, model)
     if path.is_file() and path.suffix.lower() in (".safetensors", ".pth", ".pt", ".bin"):
         return interop.pytorch.load(path)
@@ -129,6 +142,8 @@ def load(source: Source, model: nn.Module | None = None) -> Classifier:
         return interop.caffe.load(
             None, path, fallback=model if isinstance(model, ConvNet) else None
         )
+    if (path / "summary.json").exists() and (path / "config.json").exists():
+        raise UserError(f"{path} has lost its model: its training command makes it again")
     if (path / "checkpoints").exists():
         raise UserError(f"{path} has not finished: run its training command again")
     if (path / "fold1").exists():
@@ -149,8 +164,10 @@ def evaluate(
 ) -> Evaluation:
     """Score a classifier, or the mean probabilities of several, on test or else validation."""
     members = [load(x) for x in ([classifiers] if isinstance(classifiers, Source) else classifiers)]
-    name, images = scoring.split_to_score(members, open_dataset(data), split, skip_unreadable)
-    return scoring.score(members, images, name, crops, batch_size, dense)
+    name, images, learned = scoring.split_to_score(
+        members, open_dataset(data), split, skip_unreadable
+    )
+    return scoring.score(members, images, name, crops, batch_size, dense).without(learned)
 
 
 def boost(
@@ -194,4 +211,6 @@ def _with_validation(dataset: Dataset, other: Dataset) -> Dataset:
         raise UserError(f"{other.source} has several splits and none for validation: give one")
     part = "val" if "val" in other.splits else other.scored
     val = other.labelled_as(part, dataset.classes, "train")
-    return replace(dataset, splits=dataset.splits | {"val": val})
+    return replace(
+        dataset, splits=dataset.splits | {"val": val}, inputs=dataset.inputs + other.inputs
+    )

@@ -1,6 +1,7 @@
 """A trained network with everything that it needs to be used, and its stored form."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 from math import prod
@@ -19,14 +20,17 @@ from jaxconv.data.images import Images
 from jaxconv.data.inputs import Inputs, open_inputs
 from jaxconv.data.loader import Loader
 from jaxconv.data.preprocessing import Preprocessing
+from jaxconv.data.record import TrainingRecord
+from jaxconv.data.screening import Findings, ScreeningLoader, note_unsuited_sizes
 from jaxconv.errors import UserError, reading
-from jaxconv.files import read_json, replacing, write_json
+from jaxconv.files import as_json, local_path, read_json, replacing
 from jaxconv.models import ConvNet, table
 from jaxconv.models.calling import Variables, abstract_variables
+from jaxconv.outputs import Outputs
 from jaxconv.parallel.devices import scoring_precision
 from jaxconv.parallel.layout import Layout
 
-DESCRIPTION, WEIGHTS = "model.json", "weights.safetensors"
+DESCRIPTION, WEIGHTS, TREES = "model.json", "weights.safetensors", "trees.ubj"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -34,9 +38,10 @@ class Classifier:
     """Architecture, weights, preprocessing and class names.
 
     Attributes:
-        trained_on: an 8-byte digest of each training image, so that evaluation can tell them.
+        trained_on: the images that it and its ancestors have learned, which no score counts.
         trained_in: the precision of its training.
         precision: that of its predictions. By default `trained_in` where the devices have it.
+        any_scale: do not refuse 16-bit and float images whose values are unlike training's.
         devices: those that it predicts on; by default all of this process.
     """
 
@@ -44,9 +49,10 @@ class Classifier:
     variables: Variables
     preprocessing: Preprocessing
     classes: list[str]
-    trained_on: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
+    trained_on: TrainingRecord = field(default_factory=TrainingRecord)
     trained_in: str = field(default="float32", kw_only=True)
     precision: str | None = field(default=None, kw_only=True)
+    any_scale: bool = field(default=False, kw_only=True)
     devices: Sequence[jax.Device] = field(default=(), kw_only=True)
 
     def __post_init__(self) -> None:
@@ -61,38 +67,80 @@ class Classifier:
         return f"Classifier({len(self.classes)} classes, input {self.preprocessing.input_shape})"
 
     def predict(self, inputs: Inputs, crops: int = 1, batch_size: int | None = None) -> np.ndarray:
-        """(N, classes) probabilities for files, folders or arrays, in the order given."""
-        batches = self.log_probabilities(self._opened(inputs), crops, batch_size)
-        return np.exp(np.concatenate([np.empty((0, len(self.classes)), "f4"), *batches]))
+        """(N, classes) probabilities for files, folders or arrays, in the order given.
+
+        An image in which every pixel is missing gets the same probability for all classes.
+        """
+        images, findings = self._opened(inputs), Findings()
+        batches = self.log_probabilities(images, crops, batch_size, findings)
+        probabilities = np.exp(np.concatenate([np.empty((0, len(self.classes)), "f4"), *batches]))
+        probabilities[list(findings.empty)] = 1 / len(self.classes)
+        return probabilities
 
     def log_probabilities(
-        self, images: Images, crops: int = 1, batch_size: int | None = None
+        self,
+        images: Images,
+        crops: int = 1,
+        batch_size: int | None = None,
+        findings: Findings | None = None,
     ) -> Iterator[np.ndarray]:
-        return self._stream(None, images, crops, batch_size)
+        return self._stream(None, images, crops, batch_size, findings)
 
     def features(self, inputs: Inputs, layer: str) -> np.ndarray:
         """(N, features): a named layer's activations, flattened in height, width, channel order."""
-        return np.concatenate(list(self.activations(self._opened(inputs), layer)))
+        shape = table.output_shape(self._up_to(layer).layers, self.preprocessing.input_shape)
+        batches = self.activations(self._opened(inputs), layer)
+        return np.concatenate([np.empty((0, prod(shape)), "f4"), *batches])
 
     def activations(
-        self, images: Images, layer: str, batch_size: int | None = None
+        self,
+        images: Images,
+        layer: str,
+        batch_size: int | None = None,
+        findings: Findings | None = None,
     ) -> Iterator[np.ndarray]:
+        batches = self._stream(layer, images, 1, batch_size, findings)
+        return (x.reshape(len(x), -1) for x in batches)
+
+    @property
+    def levels(self) -> np.ndarray | None:
+        """The scale that images must be on. Models of format 1 have only their normalisation."""
+        mean, std = self.preprocessing.mean, self.preprocessing.std
+        if self.any_scale or self.preprocessing.canvas.depth == "uint8":
+            return None
+        if self.trained_on.levels is None and any(mean):
+            return np.array([[mean, std]])
+        return self.trained_on.levels
+
+    def screened(self, images: Images, findings: Findings | None = None) -> ScreeningLoader:
+        loader = Loader(images, self.preprocessing)
+        return ScreeningLoader(loader, self.levels, findings or Findings())
+
+    def _up_to(self, layer: str) -> ConvNet:
         if not isinstance(self.model, ConvNet):
             raise UserError("only a network made from a table of layers has named layers")
-        return (x.reshape(len(x), -1) for x in self._stream(layer, images, 1, batch_size))
+        return self.model.up_to(layer)
 
     def _opened(self, inputs: Inputs) -> Images:
         return open_inputs(inputs, self.preprocessing.canvas.bands.in_file)
 
     def _stream(
-        self, layer: str | None, images: Images, crops: int, batch_size: int | None
+        self,
+        layer: str | None,
+        images: Images,
+        crops: int,
+        batch_size: int | None,
+        findings: Findings | None,
     ) -> Iterator[np.ndarray]:
-        layout, loader = self._layout, Loader(images, self.preprocessing)
-        size = inference.batch_size_for(
-            layout, prod(self.preprocessing.crop), len(images), batch_size
+        forward, views, canvas = self._forward(layer), self._views(crops), self.preprocessing.canvas
+        pixels, loader = prod(self.preprocessing.crop), self.screened(images, findings)
+        size = inference.batch_size_for(self._layout, pixels, len(images), batch_size)
+        batches = inference.batches(loader, self._layout, size)
+        yield from forward.stream(self._placed, views, batches, len(images))
+        patch_size = self.trained_on.patch_size or (
+            canvas.size if canvas.bands.in_file > 3 else None
         )
-        batches = inference.batches(loader, layout, size)
-        return self._forward(layer).stream(self._placed, self._views(crops), batches, len(images))
+        note_unsuited_sizes(images, loader.sizes, canvas, patch_size)
 
     def _forward(self, layer: str | None) -> inference.Forward:
         """To a layer's activations, or else to log-probabilities."""
@@ -101,7 +149,7 @@ class Classifier:
                 outputs = inference.outputs_of(self.model, self.scoring_precision)
                 outputs = inference.log_probabilities_of(outputs)
             else:  # what is learnt from features must hold on any device
-                outputs = inference.outputs_of(self.model.up_to(layer), self.precision or "float32")
+                outputs = inference.outputs_of(self._up_to(layer), self.precision or "float32")
             self._compiled[layer] = inference.Forward(self._layout, outputs)
         return self._compiled[layer]
 
@@ -121,25 +169,47 @@ class Classifier:
     def _compiled(self) -> dict[str | None, inference.Forward]:
         return {}
 
-    def save(self, folder: str | Path) -> None:
-        folder = Path(folder)
+    def save(self, folder: str | Path, overwrite: bool = False) -> None:
+        """It replaces only what `save` left there unchanged, unless it is told to `overwrite`."""
+        folder, outputs = local_path(folder), Outputs("save", overwrite, cure="overwrite=True")
+        if (folder / "model" / DESCRIPTION).exists() or (folder / "checkpoints").exists():
+            raise UserError(f"{folder} holds a run: save to another folder")
+        outputs.check(folder / DESCRIPTION, folder / WEIGHTS)
+        if (folder / TREES).exists() and TREES not in self._files():
+            if not overwrite:
+                raise UserError(
+                    f"{folder} holds a boosted model: give another, or pass overwrite=True"
+                )
+            (folder / TREES).unlink()
+        self.write(folder, outputs.writing)
+
+    def write(
+        self, folder: Path, writing: Callable[[Path], AbstractContextManager[Path]] = replacing
+    ) -> None:
+        """Into a folder that is the caller's own. No file is replaced until all are written."""
         folder.mkdir(parents=True, exist_ok=True)
-        arrays = {
-            "/".join(quote(part, safe="") for part in path): np.asarray(value, order="C")
-            for path, value in flatten_dict(self.variables).items()
-        }
-        arrays["trained_on"] = self.trained_on
+        with ExitStack() as stack:
+            for name, content in self._files().items():
+                stack.enter_context(writing(folder / name)).write_bytes(content())
+
+    def _files(self) -> dict[str, Callable[[], bytes]]:
+        """By name, with the one that marks a folder as a model first, which appears last."""
+        record, arrays = self.trained_on.stored()
+        for path, value in flatten_dict(self.variables).items():
+            arrays["/".join(quote(part, safe="") for part in path)] = np.asarray(value, order="C")
         if self.preprocessing.mean_image is not None:
             arrays["mean_image"] = np.ascontiguousarray(self.preprocessing.mean_image)
-        with replacing(folder / WEIGHTS) as file:
-            file.write_bytes(safetensors.numpy.save(arrays))
         description = {
             "classes": self.classes,
             "preprocessing": self.preprocessing.to_json(),
             "network": describe(self.model),
             "trained_in": self.trained_in,
+            "trained_on": record,
         }
-        write_json(folder / DESCRIPTION, description)
+        return {
+            DESCRIPTION: as_json(description).encode,
+            WEIGHTS: partial(safetensors.numpy.save, arrays),
+        }
 
     @classmethod
     def open(cls, folder: Path, model: nn.Module | None = None) -> "Classifier":
@@ -147,10 +217,12 @@ class Classifier:
         stored = read_json(folder / DESCRIPTION)
         with reading(folder / WEIGHTS, "weights"):
             arrays = safetensors.numpy.load_file(folder / WEIGHTS)
-            trained_on = arrays.pop("trained_on")
         with reading(folder / DESCRIPTION, "a model's description"):
             preprocessing = Preprocessing.from_json(
                 stored["preprocessing"], arrays.pop("mean_image", None)
+            )
+            record = TrainingRecord.from_stored(
+                stored.get("trained_on"), arrays, preprocessing.canvas
             )
             network, classes = stored["network"], list(stored["classes"])
             if model is None and "module" in network:
@@ -165,7 +237,7 @@ class Classifier:
         )
         check_shapes(variables, expected, folder / WEIGHTS)
         trained_in = stored.get("trained_in", "float32")
-        return cls(model, variables, preprocessing, classes, trained_on, trained_in=trained_in)
+        return cls(model, variables, preprocessing, classes, record, trained_in=trained_in)
 
 
 def describe(model: nn.Module) -> dict[str, Any]:

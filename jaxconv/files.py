@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,8 +10,17 @@ from typing import Any
 
 from jaxconv.errors import UserError, reading, some
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PARTIAL = ".partial"
+
+
+def local_path(name: str | os.PathLike) -> Path:
+    """Every path that a user gives comes through here."""
+    if address := re.match(r"[A-Za-z][\w+.-]+:/", os.fspath(name)):  # `Path` drops a slash
+        raise UserError(
+            f"{address[0]}/ is not supported: copy or mount the files, and give that path"
+        )
+    return Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's fails on a name such as ~draft)
 
 
 @contextmanager
@@ -42,7 +52,11 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
     with replacing(path) as partial:
-        partial.write_text(json.dumps({"format_version": FORMAT_VERSION, **content}, indent=1))
+        partial.write_text(as_json(content))
+
+
+def as_json(content: dict[str, Any]) -> str:
+    return json.dumps({"format_version": FORMAT_VERSION, **content}, indent=1)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -59,7 +73,7 @@ def read_json(path: Path) -> dict[str, Any]:
 def cache_folder() -> Path:
     """For what only saves time, and may be deleted at any moment between runs."""
     base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("JAXCONV_CACHE") or base / "jaxconv")
+    return local_path(os.environ.get("JAXCONV_CACHE") or base / "jaxconv")
 
 
 def check_unused(path: Path) -> None:

@@ -14,6 +14,7 @@ from jaxconv.console import if_slow, progress
 from jaxconv.data.batches import in_order, prefetched
 from jaxconv.data.loader import Loader, Ready
 from jaxconv.data.preprocessing import Preprocessing
+from jaxconv.data.screening import ScreeningLoader
 from jaxconv.errors import UserError, check_positive
 from jaxconv.models.calling import Variables, matmul_precision, mode
 from jaxconv.parallel.layout import Layout
@@ -108,7 +109,7 @@ def batch_size_for(layout: Layout, pixels: int, count: int, most: int | None = N
     return -(-size // layout.shards) * layout.shards
 
 
-def batches(loader: Loader | Ready, layout: Layout, size: int) -> Iterator[Batch]:
+def batches(loader: Loader | Ready | ScreeningLoader, layout: Layout, size: int) -> Iterator[Batch]:
     """All of one shape: the last is filled up with copies."""
 
     def with_copies(indices: np.ndarray) -> np.ndarray:

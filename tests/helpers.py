@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import subprocess
@@ -40,6 +41,19 @@ def blobs(count=48, side=12, classes=3, bands=3, seed=0):
     labels = np.arange(count) % classes
     noise = np.random.default_rng(seed).integers(0, 90, (count, side, side, bands))
     return (noise + labels[:, None, None, None] * 160 // classes).astype(np.uint8), labels
+
+
+def scenes(count, size=(96, 128), seed=0):
+    """Smooth pictures that all look different."""
+    colours = np.random.default_rng(seed).integers(0, 256, (count, 9, 12, 3), np.uint8)
+    return np.stack([Image.fromarray(x).resize(size[::-1]) for x in colours])
+
+
+def resaved(pixels, scale, quality):
+    image = Image.fromarray(pixels)
+    image = image.resize([round(scale * side) for side in image.size])
+    image.save(content := io.BytesIO(), "jpeg" if quality else "png", quality=quality)
+    return np.asarray(Image.open(content))
 
 
 def write_folders(root, images, labels, names=("ant", "bee", "cat"), suffix=".png"):

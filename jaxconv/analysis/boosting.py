@@ -1,7 +1,8 @@
 """Trees on a network's features as a classifier, compared with the network's own last layer."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -9,18 +10,18 @@ from typing import Any
 import numpy as np
 
 from jaxconv.analysis import trees
-from jaxconv.classifier import Classifier
+from jaxconv.classifier import TREES, Classifier
 from jaxconv.console import note
-from jaxconv.data import Dataset, Split, holdout
+from jaxconv.data import Dataset, Split, copies, holdout
 from jaxconv.data.images import Images
-from jaxconv.data.survey import digests
+from jaxconv.data.record import TrainingRecord
+from jaxconv.data.screening import Findings
+from jaxconv.data.survey import records_of
 from jaxconv.errors import UserError, check_positive, needs_extra, reading
 from jaxconv.evaluation.metrics import Evaluation, paired_difference
-from jaxconv.evaluation.scoring import HELD_OUT, score
-from jaxconv.files import replacing
+from jaxconv.evaluation.scoring import HELD_OUT, learned_by, score
 from jaxconv.models import ConvNet, table
 
-TREES = "trees.ubj"
 MOST_FEATURE_BYTES = 16 * 10**9
 
 
@@ -31,18 +32,19 @@ class BoostedClassifier(Classifier):
     booster: Any = None
 
     def log_probabilities(
-        self, images: Images, crops: int = 1, batch_size: int | None = None
+        self,
+        images: Images,
+        crops: int = 1,
+        batch_size: int | None = None,
+        findings: Findings | None = None,
     ) -> Iterator[np.ndarray]:
         if crops != 1:
             raise UserError("trees were grown on centre crops: leave out --crops")
-        for batch in self.activations(images, self.booster.attr("layer"), batch_size):
+        for batch in self.activations(images, self.booster.attr("layer"), batch_size, findings):
             yield trees.log_probabilities(self.booster, batch)
 
-    def save(self, folder: str | Path) -> None:
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        with replacing(Path(folder) / TREES) as partial:
-            partial.write_bytes(self.booster.save_raw("ubj"))
-        super().save(folder)
+    def _files(self) -> dict[str, Callable[[], bytes]]:
+        return super()._files() | {TREES: partial(self.booster.save_raw, "ubj")}
 
     @classmethod
     def open(cls, folder: Path, model: Any = None) -> "BoostedClassifier":
@@ -111,27 +113,32 @@ def boost(
     booster.set_attr(layer=layer)
     classes, head = list(dataset.classes), None
     parts = network.model, network.variables, network.preprocessing
-    classifier = BoostedClassifier(*parts, classes, trained_on, booster, devices=network.devices)
+    classifier = BoostedClassifier(
+        *parts, classes, trained_on, booster, devices=network.devices, any_scale=network.any_scale
+    )
+    learned = learned_by([classifier], splits["test"])
     try:
         scored = replace(dataset, splits=splits).labelled_as("test", network.classes, "the network")
     except UserError:
         note("The network's last layer is for other classes, so it is not compared")
     else:
-        head = score([network], scored, name)
+        head = score([network], scored, name).without(learned)
     result = Evaluation.of([trees.log_probabilities(booster, test[0])], test[1], classes, name)
-    return Boosted(classifier, result, head, features)
+    return Boosted(classifier, result.without(learned), head, features)
 
 
 def _three_splits(
     network: Classifier, dataset: Dataset, seed: int
-) -> tuple[dict[str, Split], np.ndarray]:
-    """Images to grow on, to stop on and to compare on, and the digests of those learnt from."""
+) -> tuple[dict[str, Split], TrainingRecord]:
+    """Images to grow on, to stop on and to compare on, and the record of those learnt from."""
     if "train" not in dataset.splits:
         raise UserError(f"{dataset.source} has no train split")
     train = dataset.splits["train"]
-    found, left = digests(train.images, network.preprocessing.canvas), np.ones(len(train), bool)
+    records = records_of(train.images, network.preprocessing.canvas)
+    pictures, fingerprints = copies.picture_numbers(records, train.labels)
+    new = ~np.isin(pictures, pictures[network.trained_on.knows(train.images, records)])
+    left, used = np.ones(len(train), bool), np.ones(len(train), bool)
     unseen = [dataset.splits[name] for name in ("val", "test") if name in dataset.splits]
-    trained_on, new = np.union1d(found, network.trained_on), ~np.isin(found, network.trained_on)
     while len(unseen) < 2:
         # The comparison needs images that the network has not seen; stopping merely prefers them.
         mask = new & left
@@ -142,14 +149,12 @@ def _three_splits(
         if mask.sum() < len(dataset.classes) or mask.mean() > 0.5:
             pool = np.flatnonzero(left if unseen else mask)
             mask = np.zeros(len(train), bool)
-            mask[pool] = holdout.held_out(train.labels[pool], found[pool], 0.1, seed)
+            mask[pool] = holdout.held_out(train.labels[pool], pictures[pool], 0.1, seed)
         if not mask.any():
             raise UserError(f"{dataset.source} has too few different images to hold some out")
         if not unseen:
-            trained_on = np.union1d(found[~mask], network.trained_on)
+            used = ~mask
         unseen, left = [train.take(np.flatnonzero(mask)), *unseen], left & ~mask
-    return {
-        "train": train.take(np.flatnonzero(left)),
-        "val": unseen[0],
-        "test": unseen[1],
-    }, trained_on
+    splits = {"train": train.take(np.flatnonzero(left)), "val": unseen[0], "test": unseen[1]}
+    own = replace(network.trained_on, fingerprints=fingerprints[used])
+    return splits, own.inheriting(network.trained_on)

@@ -8,7 +8,8 @@ import jaxconv
 from jaxconv.cli.tables import write_csv
 from jaxconv.console import printable
 from jaxconv.errors import UserError, check_positive, some
-from jaxconv.files import check_unused
+from jaxconv.files import check_unused, local_path
+from jaxconv.outputs import check_outside
 
 BATCH = 8
 
@@ -40,6 +41,7 @@ def main(
     from jaxconv.data.batches import in_order
     from jaxconv.data.inputs import open_inputs
     from jaxconv.data.loader import Loader
+    from jaxconv.data.sources.folders import check_not_a_class
 
     check_positive(steps=steps)
     fools = method == "fool"
@@ -49,11 +51,10 @@ def main(
         )
     if method == "fgsm" and (steps or 1) > 1:
         raise UserError("fgsm takes one step: leave out --steps, or use --method pgd")
-    check_unused(out)
-    for path in paths:
-        if out.resolve().is_relative_to(path.resolve()):
-            raise UserError(f"{out} would be read as images of {path}: put --out elsewhere")
+    check_unused(out := local_path(out))
+    check_outside(out, sources := [*map(local_path, paths)])
     images, attacker = open_inputs(paths), Attacker(classifier := jaxconv.load(model))
+    check_not_a_class(out, classifier.classes, sources)
     classes, load = classifier.classes, Loader(images, classifier.preprocessing)
     goal = None if target is None else _class_number(target, classes)
     epsilon = (48 if fools else 4) if epsilon is None else epsilon
@@ -79,8 +80,8 @@ def main(
         success = bool(new != old and goal in (None, new))
         results.append((name, str(file), was, classes[new], round(float(found[new]), 6), success))
         print(printable(f"{name}: {was or 'nothing'} -> {classes[new]} ({found[new]:.1%})"))
-    with (out / "results.csv").open("w", encoding="utf-8", errors="surrogateescape") as table:
-        write_csv(table, [("file", "saved", "before", "after", "probability", "success"), *results])
+    header = "file", "saved", "before", "after", "probability", "success"
+    write_csv(out / "results.csv", [header, *results])
     print(f"{sum(row[-1] for row in results)} of {len(results)} succeeded: see {out}")
 
 

@@ -3,9 +3,10 @@ from json import dumps
 from jaxconv.cli.tables import print_table
 from jaxconv.console import printable
 from jaxconv.errors import some
+from jaxconv.table_options import TableOptions
 
 
-def main(data: str, /, json: bool = False, bands: str | None = None) -> None:
+def main(data: str, /, table: TableOptions, json: bool = False, bands: str | None = None) -> None:
     """Read every image of a data set, and say what it holds and what is wrong with it.
 
     Args:
@@ -15,7 +16,7 @@ def main(data: str, /, json: bool = False, bands: str | None = None) -> None:
     from jaxconv.data import open_dataset
     from jaxconv.data.inventory import inventory
 
-    found = inventory(open_dataset(data), bands)
+    found = inventory(open_dataset(data, **table.table_options), bands)
     if json:
         print(dumps(found))
         return
@@ -24,9 +25,11 @@ def main(data: str, /, json: bool = False, bands: str | None = None) -> None:
     for kind in ("sizes", "bands", "depths"):
         print(f"{kind}: {some([f'{value} ({count:,})' for value, count in found[kind].items()])}")
     print(f"NaN or nodata values: {found['missing_values']:,}")
-    print(f"unreadable or unusable: {len(found['unreadable']):,}")
-    for fault in found["unreadable"]:
-        print(printable(f"  {fault}"))
-    print(f"duplicates across splits: {len(found['duplicates']):,}")
-    for names in found["duplicates"]:
-        print(printable(f"  {' = '.join(names)}"))
+    listings = {
+        "unreadable or unusable": found["unreadable"],
+        "blank": found["blank"],
+        "one picture under several labels": [" = ".join(names) for names in found["conflicts"]],
+        "duplicates across splits": [" = ".join(names) for names in found["duplicates"]],
+    }
+    for title, lines in listings.items():
+        print(printable("\n  ".join([f"{title}: {len(lines):,}", *lines])))

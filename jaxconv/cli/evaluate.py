@@ -7,11 +7,13 @@ import tyro
 import jaxconv
 from jaxconv.cli.tables import print_table
 from jaxconv.errors import UserError, check_positive
+from jaxconv.table_options import TableOptions
 
 
 def main(
     paths: Annotated[list[str], tyro.conf.arg(metavar="MODEL... DATA")],
     /,
+    table: TableOptions,
     json: bool = False,
     top_k: int = 5,
     crops: Literal[1, 10] = 1,
@@ -21,6 +23,7 @@ def main(
     batch_size: int | None = None,
     devices: int | None = None,
     precision: Literal["float32", "bfloat16"] | None = None,
+    any_scale: bool = False,
 ) -> None:
     """Score a model, or the mean probabilities of several.
 
@@ -31,6 +34,7 @@ def main(
         dense: Slide the network over whole pictures with these short sides, as VGG did.
         split: By default test if there is one, else validation.
         precision: By default that of training, on devices that have it; else float32.
+        any_scale: Do not refuse 16-bit and float images whose values are unlike training's.
     """
     from jaxconv.parallel.devices import find_devices
 
@@ -39,8 +43,11 @@ def main(
         raise UserError("give a model and then a data set: jaxconv evaluate runs/photos photos/")
     chosen = find_devices(devices)
     result = jaxconv.evaluate(
-        [replace(jaxconv.load(path), devices=chosen, precision=precision) for path in paths[:-1]],
-        paths[-1],
+        [
+            replace(jaxconv.load(path), devices=chosen, precision=precision, any_scale=any_scale)
+            for path in paths[:-1]
+        ],
+        jaxconv.data.open_dataset(paths[-1], **table.table_options),
         split=split,
         crops=crops,
         dense=dense,

@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from jaxconv.files import check_unused
+from jaxconv.files import check_unused, local_path
 
 
 def main(
@@ -18,9 +18,11 @@ def main(
         mean: A .binaryproto or .npy mean image, or numbers in BGR order: 104,117,123.
         labels: A text file with a class name on each line.
     """
+    from jaxconv.data.sources.folders import check_not_a_class
     from jaxconv.interop import caffe
 
-    check_unused(out)
+    check_unused(out := local_path(out))
     classifier = caffe.load(prototxt, caffemodel, mean, labels)
-    classifier.save(out)
+    check_not_a_class(out, classifier.classes)
+    classifier.write(out)
     print(f"Imported {', '.join(classifier.variables['params'])} into {out}")

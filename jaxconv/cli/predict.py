@@ -1,6 +1,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
+from math import exp
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -9,8 +10,9 @@ import tyro
 import jaxconv
 from jaxconv.cli.tables import write_csv
 from jaxconv.console import note, printable
-from jaxconv.errors import UserError, check_positive
-from jaxconv.files import replacing
+from jaxconv.errors import UserError, check_positive, some
+from jaxconv.files import local_path
+from jaxconv.outputs import Outputs
 
 
 def main(
@@ -19,11 +21,13 @@ def main(
     /,
     top_k: int = 1,
     out: Path | None = None,
+    overwrite: bool = False,
     crops: Literal[1, 10] = 1,
     skip_unreadable: bool = False,
     batch_size: int | None = None,
     devices: int | None = None,
     precision: Literal["float32", "bfloat16"] | None = None,
+    any_scale: bool = False,
 ) -> None:
     """Classify images: a row for each, with its file name.
 
@@ -32,44 +36,60 @@ def main(
         paths: Image files, and folders to search.
         top_k: How many classes to give for each image.
         out: A .csv file to write instead of printing.
+        overwrite: Replace it even if it is not as predict left it.
+        skip_unreadable: Exit with status 0 even if some files could not be used.
         precision: By default that of training, on devices that have it; else float32.
+        any_scale: Do not refuse 16-bit and float images whose values are unlike training's.
     """
-    from jaxconv.data.images import Subset
+    import numpy as np
+
     from jaxconv.data.inputs import open_inputs
-    from jaxconv.data.survey import readable
+    from jaxconv.data.screening import Findings
+    from jaxconv.data.sources.folders import check_not_a_class
     from jaxconv.parallel.devices import find_devices
 
     check_positive(top_k=top_k, devices=devices, batch_size=batch_size)
     if not paths:
         raise UserError("give images after the model: jaxconv predict runs/photos new.jpg")
-    if out and (out.suffix.lower() != ".csv" or out.is_dir()):
+    outputs, out = Outputs("predict", overwrite, [*map(local_path, paths)]), out and local_path(out)
+    if out and out.suffix.lower() != ".csv":
         raise UserError(f"--out {out}: give the name of a .csv file")
-    if out and out.exists() and out.read_bytes()[:22] not in (b"", b"file,class,probability"):
-        raise UserError(f"{out} is already there and holds no predictions: give another name")
+    if out:
+        outputs.check(out)
     images, chosen = open_inputs(paths), find_devices(devices)
-    classifier = replace(jaxconv.load(model), devices=chosen, precision=precision)
-    if skip_unreadable:
-        images = Subset(images, readable(images, classifier.preprocessing.canvas))
+    classifier = replace(
+        jaxconv.load(model), devices=chosen, precision=precision, any_scale=any_scale
+    )
+    if out:
+        check_not_a_class(out, classifier.classes)
+    findings = Findings(tolerant=True)
 
     def ranked() -> Iterator[tuple[str, list[tuple[str, float]]]]:
-        import numpy as np
-
-        batches = map(np.exp, classifier.log_probabilities(images, crops, batch_size))
+        """An image in which every pixel is missing gets no class."""
+        batches = classifier.log_probabilities(images, crops, batch_size, findings)
         for index, row in enumerate(chain.from_iterable(batches)):
-            best = np.argsort(-row, kind="stable")[:top_k]
-            yield images.name(index), [(classifier.classes[i], float(row[i])) for i in best]
+            if index in findings.faults:
+                note(f"Left out {findings.faults[index]}")
+                continue
+            best = (
+                [] if index in findings.empty else np.argsort(-row, kind="stable")[:top_k].tolist()
+            )
+            yield images.name(index), [(classifier.classes[i], exp(row[i])) for i in best]
+        if len(findings.faults) == len(images):
+            raise UserError(f"no image could be used. The first: {findings.faults[0]}")
 
-    if not out:
+    if out:
+        tags = ["", *(f"_{k}" for k in range(2, min(top_k, len(classifier.classes)) + 1))]
+        header = ["file", *(column + tag for tag in tags for column in ("class", "probability"))]
+        cells = ([name, *chain(*((c, round(p, 6)) for c, p in best))] for name, best in ranked())
+        with outputs.writing(out) as partial:
+            write_csv(partial, chain([header], (x + [""] * (len(header) - len(x)) for x in cells)))
+        note(f"Wrote {len(images) - len(findings.faults):,} rows to {out}")
+    else:
         for name, best in ranked():
             print(printable(name), *(f"{printable(c)}\t{p:.4f}" for c, p in best), sep="\t")
-        return
-    tags = ["", *(f"_{k}" for k in range(2, min(top_k, len(classifier.classes)) + 1))]
-    header = ["file", *(column + tag for tag in tags for column in ("class", "probability"))]
-    rows = ([name, *chain(*((c, round(p, 6)) for c, p in best))] for name, best in ranked())
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with (
-        replacing(out) as partial,
-        partial.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
-    ):
-        write_csv(file, chain([header], rows))
-    note(f"Wrote {len(images):,} rows to {out}")
+    if findings.empty:
+        note(f"{len(findings.empty):,} of the images have no class: all pixels are missing")
+    if findings.faults and not skip_unreadable:
+        names = [images.name(index) for index in sorted(findings.faults)]
+        raise UserError(f"{len(names):,} of the images could not be used: {some(names)}")

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import warnings
 from typing import Any
 
 from jaxconv import allocator
@@ -16,6 +17,7 @@ def tune_process() -> None:
 
     for name in ("absl", "asyncio"):  # orbax logs a traceback for each error that it also raises
         logging.getLogger(name).setLevel(logging.CRITICAL)
+    warnings.filterwarnings("ignore", module="PIL")  # of damaged metadata, which is not used
     sys.unraisablehook = _without_late_callbacks
     folder = cache_folder() / "compiled"
     existing = next(path for path in folder.absolute().parents if path.exists())

@@ -44,9 +44,9 @@ def _run(command: Callable[..., object], args: list[str], prog: str | None) -> N
         args = ["--help"]
     elif {"-h", "--help"} & set(args):
         command = _without_rare_settings(command)
-    else:
-        tune_process()
     try:
+        if not {"-h", "--help"} & set(args):
+            tune_process()
         tyro.cli(command, prog=prog, args=args, config=_STYLE)
     except UserError as error:
         _fail(f"error: {error}", 2)

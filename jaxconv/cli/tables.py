@@ -3,7 +3,7 @@
 import csv
 import sys
 from collections.abc import Iterable, Sequence
-from typing import TextIO
+from pathlib import Path
 
 from rich import box
 from rich.console import Console
@@ -23,11 +23,14 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], left: i
     Console(width=None if sys.stdout.isatty() else 200).print(table)
 
 
-def write_csv(file: TextIO, rows: Iterable[Sequence[object]]) -> None:
+def write_csv(path: Path, rows: Iterable[Sequence[object]]) -> None:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
 
     def inert(cell: object) -> object:
         is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
         return f"'{cell}" if is_formula else cell
 
-    csv.writer(file, lineterminator="\n").writerows([inert(cell) for cell in row] for row in rows)
+    with path.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
+        csv.writer(file, lineterminator="\n").writerows(
+            [inert(cell) for cell in row] for row in rows
+        )

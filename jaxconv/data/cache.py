@@ -181,7 +181,7 @@ class Storage:
     def cached(self, images: Images, canvas: Canvas) -> Cached:
         if not isinstance(images, Cached):
             images = Cached(images, np.arange(len(images)), {})
-        if canvas not in images.caches and not canvas.suits(images):
+        if canvas not in images.caches:
             images.caches[canvas] = Cache(self._tiers(images, canvas))
         return images
 

@@ -10,12 +10,13 @@ from PIL import Image
 
 from jaxconv.data import workers
 from jaxconv.data.bands import ENTROPY, Bands
-from jaxconv.data.decoding import Hints, Picture
+from jaxconv.data.decoding import Hints, Picture, strips
 from jaxconv.data.images import Images
 from jaxconv.errors import UserError
 
 Size = tuple[int, int]
 _WORTH_A_KERNEL = 128 * 128  # pixels
+_SCENE_PIXELS = 1 << 25
 
 
 @dataclass(frozen=True)
@@ -49,10 +50,31 @@ class Canvas:
     def paint(self, picture: Picture, name: str, fill: Sequence[float] | None) -> np.ndarray:
         """Missing pixels take each band's `fill`; without one they are NaN in a float32 result."""
         try:
-            pixels = self._convert(picture.pixels, picture.nodata, fill)
+            if picture.missing is not None and prod(picture.pixels.shape[:2]) > _SCENE_PIXELS:
+                pixels = self._shrunk(picture, fill)
+            else:
+                pixels = self._convert(picture.pixels, picture.missing, fill, picture.is_photo)
         except ValueError as error:
             raise UserError(f"{name}: {error}") from error
         return self.bands.add_computed(resize(pixels, self.size, self.fit))
+
+    def _shrunk(self, picture: Picture, fill: Sequence[float] | None) -> np.ndarray:
+        """Converted strip by strip, since filling a scene at once takes several copies of it."""
+        assert picture.missing is not None
+        height, width, _ = picture.pixels.shape
+        factor, parts = max(min(height, width) // (4 * max(self.size)), 1), []
+        for rows in strips(picture.pixels, factor):
+            part = self._convert(
+                picture.pixels[rows], picture.missing[rows], fill, picture.is_photo
+            )
+            parts.append(resize(part, (-(-len(part) // factor), width // factor), "warp"))
+        return np.concatenate(parts)
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Canvas":
+        bands = stored["bands"]
+        chosen = Bands(tuple(bands["names"]), tuple(bands["sources"]), bands["in_file"])
+        return cls(chosen, tuple(stored["size"]), stored["depth"], stored["fit"])
 
     def suits(self, images: Images) -> bool:
         """Whether these are pictures in memory that already have the size."""
@@ -60,25 +82,30 @@ class Canvas:
         has_size = first is not None and first.shape[1:3] == self.size
         return has_size and ENTROPY not in self.bands.sources
 
-    def paint_all(
-        self, images: Images, indices: np.ndarray, fill: Sequence[float] | None
-    ) -> np.ndarray | None:
-        """Many canvases at once, if it `suits` the images."""
+    def paint_all(self, images: Images, indices: np.ndarray) -> np.ndarray | None:
+        """Many canvases at once, if it `suits` the images and none needs attention of its own."""
         if not self.suits(images):
             return None
+        batch = Picture(np.asarray(images.stack(indices)))
         try:
-            return self._convert(np.asarray(images.stack(indices)), None, fill)
+            is_plain = batch.missing is None and depth_of(batch.pixels.dtype) == self.depth
+            return self._convert(batch.pixels, None, None, None) if is_plain else None
         except ValueError:
             return None  # one by one, the picture at fault is named
 
     def _convert(
-        self, pixels: np.ndarray, nodata: float | None, fill: Sequence[float] | None
+        self,
+        pixels: np.ndarray,
+        missing: np.ndarray | None,
+        fill: Sequence[float] | None,
+        is_photo: bool | None,
     ) -> np.ndarray:
-        pixels = self.bands.select(pixels)
-        missing = missing_pixels(pixels, nodata)
+        missing = self.missing_bands(missing)
+        with np.errstate(invalid="ignore", over="ignore"):  # of values that are missing
+            pixels = self.bands.select(pixels)
         if missing is None:
-            return _to_depth(pixels, self.depth)
-        pixels = _to_depth(np.where(missing, 0, pixels), self.depth)
+            return _to_depth(pixels, self.depth, is_photo)
+        pixels = _to_depth(np.where(missing, 0, pixels), self.depth, is_photo)
         if fill is None:
             return np.where(missing, np.nan, pixels.astype(np.float32))
         values = np.array(
@@ -86,12 +113,12 @@ class Canvas:
         )
         return np.where(missing, _rounded(values, pixels.dtype), pixels)
 
-
-def missing_pixels(pixels: np.ndarray, nodata: float | None) -> np.ndarray | None:
-    missing = ~np.isfinite(pixels) if pixels.dtype.kind == "f" else np.False_
-    if nodata is not None:
-        missing = missing | (pixels == nodata)
-    return np.asarray(missing) if missing.any() else None
+    def missing_bands(self, missing: np.ndarray | None) -> np.ndarray | None:
+        """A picture's `missing` in the bands that are read, or None if nothing is."""
+        if missing is None or missing.shape[-1] == 1:
+            return missing
+        chosen = self.bands.select(missing * np.uint8(255)) > 0
+        return chosen if chosen.any() else None
 
 
 def depth_of(dtype: np.dtype) -> str:
@@ -143,14 +170,14 @@ def _rounded(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return (values if dtype.kind == "f" else values.round()).astype(dtype)
 
 
-def _to_depth(pixels: np.ndarray, depth: str) -> np.ndarray:
+def _to_depth(pixels: np.ndarray, depth: str, is_photo: bool | None) -> np.ndarray:
     """Convert where the meaning of the values is certain, and refuse where it is not."""
     found = depth_of(pixels.dtype)
     if found == depth:
         return pixels.astype(depth, copy=False)
     low, high = pixels.min(), pixels.max()
     if (found, depth) == ("uint16", "uint8"):
-        if not 0 < high < 1 << 12:  # else a sensor's 12 bits, which would come out black
+        if _fills_16_bits(pixels, is_photo):
             return (pixels / np.float32(257)).round().astype(np.uint8)
     elif found != "uint8" and depth != "float32" and not 0 < high < 4:  # else on a scale of 0 to 1
         fits = np.iinfo(depth).min <= low and high <= np.iinfo(depth).max
@@ -160,3 +187,14 @@ def _to_depth(pixels: np.ndarray, depth: str) -> np.ndarray:
         f"it holds {pixels.dtype} values from {low:g} to {high:g} where {depth} is expected: "
         f"convert it to {depth} on the scale of the training images"
     )
+
+
+def _fills_16_bits(pixels: np.ndarray, is_photo: bool | None) -> bool:
+    """Whether 65,535 means white. Reflectance and a sensor's 12 bits would come out black."""
+    step = max(min(pixels.shape[:2]) // 256, 1)
+    sample = pixels[::step, ::step]
+    if not (sample % 257).any() or not (sample % 256).any():  # it was made from 8 bits
+        return True
+    if is_photo is None:
+        return bool(np.quantile(sample, 0.99) > 1 << 14)
+    return is_photo and bool(pixels.max() >= 1 << 12)

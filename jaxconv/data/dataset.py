@@ -12,20 +12,6 @@ from jaxconv.console import note
 from jaxconv.data.images import Images, Subset
 from jaxconv.errors import UserError, some
 
-SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
-
-
-def split_named_in(name: str) -> str | None:
-    """The one split among the words of a name such as `mnist_train_lmdb`."""
-    parts = {
-        SPLIT_NAMES[word] for word in re.findall("[a-z]+", name.lower()) if word in SPLIT_NAMES
-    }
-    return parts.pop() if len(parts) == 1 else None
-
 
 @dataclass(frozen=True, eq=False)
 class Split:
@@ -45,14 +31,14 @@ class Dataset:
 
     Attributes:
         numbered: the source gives class numbers and no names.
-        class_folders: the folder whose subfolders were taken for classes or splits, if any.
+        inputs: its files and folders, in which nothing may be written.
     """
 
     source: str
     classes: tuple[str, ...]
     splits: dict[str, Split]
     numbered: bool = False
-    class_folders: Path | None = None
+    inputs: tuple[Path, ...] = ()
 
     @classmethod
     def from_labels(
@@ -60,11 +46,25 @@ class Dataset:
         source: object,
         parts: Mapping[str, tuple[Images, Sequence | np.ndarray]],
         classes: Sequence[str] | None = None,
+        by_folder: bool = False,
     ) -> "Dataset":
-        """Labels are names, or numbers. The classes are those given, or else those of train."""
+        """Labels are names, or numbers. The classes are those given, or else those of train.
+
+        A folder of one class is meant so, while a list has to give unlabelled images some label.
+        """
         parts = {name: parts[name] for name in ("train", "val", "test") if name in parts}
         if not parts:
             raise UserError(f"{source}: no labelled images were found")
+        if (
+            "test" in parts
+            and len(parts) > 1
+            and _has_one_label(parts["test"][1])
+            and not by_folder
+        ):
+            label = parts.pop("test")[1][0]
+            note(
+                f"Left out the test split: all its labels are {label}, which must be a placeholder"
+            )
         names: dict[str, tuple[list[str], np.ndarray]] = {}
         for part, (images, labels) in parts.items():
             if not len(labels) or len(images) != len(labels):
@@ -96,16 +96,16 @@ class Dataset:
         """The split on which a model is judged."""
         return next(name for name in ("test", "val", "train") if name in self.splits)
 
-    def check_outside(self, out: Path) -> None:
-        if (root := self.class_folders) and out.resolve().is_relative_to(root.resolve()):
-            raise UserError(f"{out} would be read as a class of {root}: put --out elsewhere")
-
     def labelled_as(self, part: str, classes: Sequence[str], owner: str) -> Split:
         """A split with its labels as places in another list of classes."""
         split, names = self.splits[part], self.classes
         if self.numbered and not all(name.isdecimal() for name in classes):
             names = tuple(_class_name(int(name), classes, self.source) for name in names)
         return replace(split, labels=_renumber(split.labels, names, classes, self.source, owner))
+
+
+def _has_one_label(labels: Sequence | np.ndarray) -> bool:
+    return len(labels) > 1 and all(label == labels[0] for label in labels)
 
 
 def _warn_of_lookalikes(classes: Sequence[str]) -> None:

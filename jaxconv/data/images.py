@@ -55,10 +55,12 @@ class Arrays(Images):
         return f"{self.source}[{index}]"
 
     def read(self, index: int, hints: Hints) -> Picture:
-        return Picture(np.atleast_3d(self.pixels[index]))
+        return Picture.of(self.pixels[index])
 
     def stack(self, indices: np.ndarray) -> np.ndarray | None:
-        return self.pixels[indices] if isinstance(self.pixels, np.ndarray) else None
+        if isinstance(self.pixels, np.ndarray) and not np.ma.isMaskedArray(self.pixels):
+            return self.pixels[indices]
+        return None
 
     def portable(self, indices: np.ndarray) -> Images | None:
         if max(self.pixels[index].nbytes for index in indices) > _WORTH_COPYING:
@@ -69,6 +71,8 @@ class Arrays(Images):
 @dataclass(frozen=True, eq=False)
 class Files(Images):
     """Image files under `root`. Files `a.jpg_0`, `a.jpg_1`, ... hold further bands of `a.jpg`.
+
+    GDAL's `a.tif.msk` says which pixels of `a.tif` are missing.
 
     Attributes:
         listed: the list file that names them, and each one's line in it.
@@ -86,6 +90,7 @@ class Files(Images):
 
     def read(self, index: int, hints: Hints) -> Picture:
         main, *extras = map(Path, self._parts(index))
+        masks = [extras.pop()] if extras and extras[-1].suffix == ".msk" else []
         try:
             picture = read_file(main, Hints() if extras else hints)
         except UserError as error:
@@ -102,6 +107,11 @@ class Files(Images):
                     f"{pixels.shape[:2]} {pixels.dtype}, and this is {band.shape} {band.dtype}"
                 )
             picture = replace(picture, pixels=np.concatenate([pixels, band], 2))
+        for path in masks:
+            mask = read_file(path).pixels == 0
+            if mask.shape not in (picture.pixels.shape, (*picture.pixels.shape[:2], 1)):
+                raise UserError(f"{path}: this mask does not have its image's size")
+            picture = replace(picture, mask=mask)
         return picture
 
     def stamp(self, index: int) -> str | None:
@@ -119,6 +129,8 @@ class Files(Images):
         parts = [path]
         while os.path.exists(extra := f"{path}_{len(parts) - 1}"):
             parts.append(extra)
+        if path.lower().endswith((".tif", ".tiff")) and os.path.exists(f"{path}.msk"):
+            parts.append(f"{path}.msk")
         return parts
 
 
@@ -180,7 +192,7 @@ class _Fetched(Images):
 def _from_record(record: bytes | np.ndarray, name: str, hints: Hints) -> Picture:
     if isinstance(record, bytes):
         return read_bytes(record, name, hints)
-    return Picture(np.atleast_3d(record))
+    return Picture.of(record)
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from jaxconv.data.decoding import Hints, Picture, from_pillow
@@ -13,30 +14,48 @@ from jaxconv.data.images import Arrays, Files, Images
 from jaxconv.data.sources.arrays import as_images
 from jaxconv.data.sources.folders import image_files, say_left_out
 from jaxconv.errors import UserError
+from jaxconv.files import local_path
 
 Inputs = str | Path | Image.Image | Iterable[Any]
 """A path, a picture, a (count, height, width[, bands]) array, or a list of paths and pictures."""
 
 
 def open_inputs(inputs: Any, bands: int = 3) -> Images:
-    """`bands`, the number that a model's files have, tells one deep picture from a grey batch."""
+    """`bands` is the number that the model's files have, which tells an array's axes apart."""
     if hasattr(inputs, "ndim") and inputs.dtype.kind in "buif":
-        is_single = inputs.ndim == 2 or (inputs.ndim == 3 and inputs.shape[2] in (1, 3, 4, bands))
-        return Arrays(as_images([inputs] if is_single else inputs, "images"))
+        is_grey_batch = bands == 1 and inputs.ndim == 3 and not _ends_in_bands(inputs.shape)
+        if inputs.ndim in (2, 3) and not is_grey_batch:
+            return Arrays([_one_picture(inputs, bands, "the array")], "images")
+        return Arrays(as_images(inputs, "images", bands), "images")
     paths: list[str] = []
     arrays = {}
     for item in (
         inputs if isinstance(inputs, Iterable) and not isinstance(inputs, str) else [inputs]
     ):
         if isinstance(item, str | Path):
-            paths += _files_at(Path(item))
+            paths += _files_at(local_path(item))
         else:
             pixels = from_pillow(item) if isinstance(item, Image.Image) else item
-            arrays[len(paths)] = as_images([pixels], f"images[{len(paths)}]")[0]
+            arrays[len(paths)] = _one_picture(pixels, bands, f"images[{len(paths)}]")
             paths.append(f"images[{len(paths)}]")
     if len(arrays) == len(paths):
         return Arrays(list(arrays.values()), "images")
     return _FilesAndArrays(Files(Path(), paths), arrays) if arrays else Files(Path(), paths)
+
+
+def _ends_in_bands(shape: tuple[int, ...]) -> bool:
+    """Whether three axes are a picture's with its bands last, and not those of a grey batch."""
+    return shape[2] in (1, 3, 4) or (shape[0] == shape[1] and 2 * shape[2] < shape[1])
+
+
+def _one_picture(pixels: Any, bands: int, name: str) -> np.ndarray:
+    picture = as_images(np.asanyarray(pixels)[None], name, bands)[0]
+    if (found := picture.shape[2]) != bands and not {found, bands} <= {1, 3}:
+        raise UserError(
+            f"{name} has the shape {np.shape(pixels)}, and the model reads pictures of (height, "
+            f"width, {bands}). For a batch of grey pictures, add a last axis: images[..., None]"
+        )
+    return picture
 
 
 def _files_at(path: Path) -> list[str]:
@@ -64,6 +83,6 @@ class _FilesAndArrays(Images):
         return self.files.name(index)
 
     def read(self, index: int, hints: Hints) -> Picture:
-        return (
-            Picture(self.arrays[index]) if index in self.arrays else self.files.read(index, hints)
-        )
+        if index in self.arrays:
+            return Picture.of(self.arrays[index])
+        return self.files.read(index, hints)

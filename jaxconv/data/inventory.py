@@ -1,19 +1,60 @@
 """What a data set holds, and what is wrong with it."""
 
 from collections import Counter
-from functools import reduce
-from itertools import combinations
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxconv.data import copies
 from jaxconv.data.bands import Bands
 from jaxconv.data.canvas import Canvas
-from jaxconv.data.dataset import Dataset
+from jaxconv.data.dataset import Dataset, Split
 from jaxconv.data.probe import probe
 from jaxconv.data.survey import survey
 
 _COMPARED_AT = (64, 64)
+
+
+class Comparison:
+    """The readable images of all splits, in one row, compared with each other.
+
+    Attributes:
+        pictures: a number for each image, which its copies share.
+        records: their survey, with the fingerprints of look-alikes marked.
+    """
+
+    def __init__(
+        self, splits: Mapping[str, Split], records: Mapping[str, np.ndarray], classes: Sequence[str]
+    ) -> None:
+        self.splits, self.classes = splits, classes
+        self.parts = np.repeat(range(len(splits)), [*map(len, splits.values())])
+        self.labels = np.concatenate([split.labels for split in splits.values()])
+        self.records = np.concatenate([records[name] for name in splits])
+        self.pictures, self.records["fingerprint"] = copies.picture_numbers(
+            self.records, self.labels
+        )
+
+    def rows_of(self, part: str) -> np.ndarray:
+        return self.parts == list(self.splits).index(part)  # type: ignore[no-any-return]
+
+    def across_splits(self) -> list[list[str]]:
+        groups = copies.groups_that_differ(self.pictures, self.parts)
+        return [[f"{self._name(i)} ({[*self.splits][self.parts[i]]})" for i in x] for x in groups]
+
+    def under_several_labels(self) -> list[list[str]]:
+        groups = copies.groups_that_differ(self.pictures, self.labels)
+        return [[f"{self._name(i)} ({self.classes[self.labels[i]]})" for i in x] for x in groups]
+
+    def blank(self) -> list[str]:
+        """Of one colour, or all missing."""
+        return [
+            *map(self._name, np.flatnonzero(self.records["fingerprint"]["contrast"] == 0).tolist())
+        ]
+
+    def _name(self, row: int) -> str:
+        start = np.searchsorted(self.parts, self.parts[row])
+        return [*self.splits.values()][self.parts[row]].images.name(int(row - start))
 
 
 def inventory(dataset: Dataset, bands: str | None = None) -> dict[str, Any]:
@@ -25,16 +66,12 @@ def inventory(dataset: Dataset, bands: str | None = None) -> dict[str, Any]:
     height, width = np.minimum(np.median(shapes[:, :2], 0), _COMPARED_AT).astype(int).tolist()
     canvas = Canvas(chosen, (height, width), depth, "warp")
     surveys = {name: survey(x.images, canvas, f"Reading {name}") for name, x in splits.items()}
-    usable = {name: found.records[found.usable] for name, found in surveys.items()}
-    records = np.concatenate(list(usable.values()))
-
-    pairs = combinations((found["digest"] for found in usable.values()), 2)
-    shared = reduce(np.union1d, (np.intersect1d(*pair) for pair in pairs), np.empty(0, "u8"))
-    copies: dict[int, list[str]] = {}
-    for name, found in surveys.items():
-        for index in np.flatnonzero(np.isin(found.records["digest"], shared)).tolist():
-            group = copies.setdefault(found.records["digest"][index], [])
-            group.append(f"{splits[name].images.name(index)} ({name})")
+    compared = Comparison(
+        {name: splits[name].take(found.usable) for name, found in surveys.items()},
+        {name: found.records[found.usable] for name, found in surveys.items()},
+        dataset.classes,
+    )
+    records = compared.records
 
     def tally(values: Any) -> dict[str, int]:
         return dict(Counter(map(str, values)).most_common())
@@ -51,5 +88,7 @@ def inventory(dataset: Dataset, bands: str | None = None) -> dict[str, Any]:
         "depths": tally(records["depth"].astype(str)),
         "missing_values": int(records["missing"].sum()),
         "unreadable": [fault for found in surveys.values() for fault in found.faults.values()],
-        "duplicates": list(copies.values()),
+        "duplicates": compared.across_splits(),
+        "conflicts": compared.under_several_labels(),
+        "blank": compared.blank(),
     }

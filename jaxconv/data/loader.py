@@ -1,6 +1,6 @@
 """Batches of canvases by index."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,11 +10,26 @@ from jaxconv.data.batches import in_order
 from jaxconv.data.cache import Fill, cache_of
 from jaxconv.data.canvas import Canvas
 from jaxconv.data.images import Images
+from jaxconv.errors import UserError
 
 if TYPE_CHECKING:  # workers import this module, and must not wait for JAX
     from jaxconv.data.preprocessing import Preprocessing
 
 BYTES_PER_READ = 4 << 20  # of the cache, in one thread
+
+
+@dataclass(frozen=True, eq=False)
+class Painted:
+    """Canvases, with each picture's own size, and by row the unusable and the all-missing ones."""
+
+    canvases: np.ndarray
+    sizes: np.ndarray
+    faults: dict[int, str] = field(default_factory=dict)
+    empty: list[int] = field(default_factory=list)
+
+    def raise_first_fault(self) -> None:
+        if self.faults:
+            raise UserError(self.faults[min(self.faults)])
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,32 +43,53 @@ class Loader:
         return len(self.images)
 
     def __call__(self, indices: np.ndarray) -> np.ndarray:
+        found = self.examine(indices)
+        found.raise_first_fault()
+        return found.canvases
+
+    def examine(self, indices: np.ndarray) -> Painted:
+        """Of an image that comes from a cache, only the canvas is known."""
         canvas, fill = self.preprocessing.canvas, self.preprocessing.mean
-        if (ready := canvas.paint_all(self.images, indices, fill)) is not None:
-            return ready
+        sizes = np.zeros((len(indices), 2), np.int32)
+        if (ready := canvas.paint_all(self.images, indices)) is not None:
+            return Painted(ready, sizes)
         batch = np.empty((len(indices), *canvas.shape), canvas.depth)
+        found = Painted(batch, sizes)
         cache, slots = cache_of(self.images, canvas, indices)
 
         def read(rows: np.ndarray) -> np.ndarray:
             return rows[cache.read(slots[rows], batch[rows[0] : rows[-1] + 1], fill)]
 
         def decode(rows: np.ndarray) -> None:
-            batch[rows] = canvases = workers.apply(_paint, self.images, indices[rows], canvas, fill)
-            cache.write(slots[rows], canvases, fill)
+            part = workers.apply(_paint, self.images, indices[rows], canvas, fill)
+            batch[rows], sizes[rows] = part.canvases, part.sizes
+            found.faults.update({int(rows[row]): fault for row, fault in part.faults.items()})
+            found.empty.extend(rows[part.empty].tolist())
+            if not part.faults:
+                cache.write(slots[rows], part.canvases, fill)
 
         parts = list(in_order(len(indices), max(BYTES_PER_READ // canvas.nbytes, 1)))
         is_large = len(parts) > 1 and cache.tiers
         absent = workers.in_parallel(read, parts) if is_large else map(read, parts)
         tasks = workers.tasks(np.concatenate([np.arange(0), *absent]))
         list(workers.in_parallel(decode, tasks))
-        return batch
+        return found
 
 
-def _paint(images: Images, canvas: Canvas, fill: Fill) -> np.ndarray:
+def _paint(images: Images, canvas: Canvas, fill: Fill) -> Painted:
     canvases = np.empty((len(images), *canvas.shape), canvas.depth)
+    found = Painted(canvases, np.zeros((len(images), 2), np.int32))
     for row in range(len(images)):
-        canvases[row] = canvas.paint(images.read(row, canvas.hints), images.name(row), fill)
-    return canvases
+        try:
+            picture = images.read(row, canvas.hints)
+            canvases[row] = canvas.paint(picture, images.name(row), fill)
+        except UserError as error:
+            canvases[row], found.faults[row] = 0, str(error)
+            continue
+        found.sizes[row] = picture.full_size or picture.pixels.shape[:2]
+        if (missing := canvas.missing_bands(picture.missing)) is not None and missing.all():
+            found.empty.append(row)
+    return found
 
 
 @dataclass(frozen=True, eq=False)

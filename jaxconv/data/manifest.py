@@ -15,7 +15,7 @@ from jaxconv.data.batches import in_order
 from jaxconv.data.images import Files, Images, Subset, source_of
 from jaxconv.files import cache_folder
 
-DECODER_VERSION = f"2 {PIL.__version__}"
+DECODER_VERSION = f"3 {PIL.__version__}"
 """Part of every cache key. Raise the number when a file would decode to other pixels."""
 _CHUNK = 256
 

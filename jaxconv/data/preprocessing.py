@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxconv.data.bands import Bands
 from jaxconv.data.canvas import Canvas, Size
 
 _STATISTICS = ("mean", "std", "mean_image")
@@ -76,12 +75,8 @@ class Preprocessing:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any], mean_image: np.ndarray | None) -> "Preprocessing":
-        def tuples(fields: dict[str, Any]) -> dict[str, Any]:
-            return {name: tuple(x) if isinstance(x, list) else x for name, x in fields.items()}
-
-        bands = Bands(**tuples(stored["canvas"]["bands"]))
-        canvas = Canvas(**tuples(stored["canvas"] | {"bands": bands}))
-        return cls(**tuples(stored | {"canvas": canvas}), mean_image=mean_image)
+        canvas, crop = Canvas.from_json(stored["canvas"]), tuple(stored["crop"])
+        return cls(canvas, crop, tuple(stored["mean"]), tuple(stored["std"]), mean_image)
 
 
 jax.tree_util.register_dataclass(Preprocessing, _STATISTICS, ("canvas", "crop"))

@@ -10,9 +10,10 @@ from jaxconv.console import note, progress
 from jaxconv.data import workers
 from jaxconv.data.batches import in_order
 from jaxconv.data.cache import cache_of
-from jaxconv.data.canvas import Canvas, depth_of, missing_pixels
+from jaxconv.data.canvas import Canvas, depth_of
 from jaxconv.data.dataset import Dataset
 from jaxconv.data.decoding import Hints
+from jaxconv.data.fingerprints import FINGERPRINT, Fingerprints, fingerprints_of
 from jaxconv.data.images import Images
 from jaxconv.data.manifest import Manifest, stamps_in_order
 from jaxconv.errors import UserError
@@ -78,10 +79,10 @@ def survey(images: Images, canvas: Canvas | None, title: str, least_bands: int =
 def _survey_in_memory(images: Images, canvas: Canvas) -> Survey | None:
     records = np.zeros(len(images), _record_type(canvas))
     for indices in in_order(len(images), _CHUNK):
-        if (ready := canvas.paint_all(images, indices, None)) is None:
+        if (ready := canvas.paint_all(images, indices)) is None:
             return None
         records[indices] = _describe(ready, canvas)
-        records["missing"][indices] = np.isnan(ready).sum((1, 2, 3))
+        records["fingerprint"][indices] = fingerprints_of(np.asarray(images.stack(indices)))
     records["shape"], records["depth"] = canvas.shape, canvas.depth
     return Survey(records, {})
 
@@ -101,11 +102,11 @@ def without_unreadable(dataset: Dataset, canvas: Canvas) -> Dataset:
     return replace(dataset, splits=splits)
 
 
-def digests(images: Images, canvas: Canvas) -> np.ndarray:
+def records_of(images: Images, canvas: Canvas) -> np.ndarray:
     found = survey(images, canvas, "Reading")
     if found.faults:
         raise UserError("\n".join(found.faults.values()))
-    return found.records["digest"]
+    return found.records
 
 
 def _record_type(canvas: Canvas | None) -> np.dtype:
@@ -113,7 +114,7 @@ def _record_type(canvas: Canvas | None) -> np.dtype:
     if not canvas:
         return np.dtype(facts)
     moments = [(name, "<f4", canvas.shape[2:]) for name in ("valid", "mean", "variance")]
-    return np.dtype([*facts, *moments, ("colour", "<f4", (3, 3))])
+    return np.dtype([*facts, *moments, ("colour", "<f4", (3, 3)), ("fingerprint", FINGERPRINT)])
 
 
 def _examine(
@@ -122,7 +123,8 @@ def _examine(
     """Also the rows and canvases of the images that miss no pixel: the fill is not yet known."""
     records, faults = np.zeros(len(images), _record_type(canvas)), {}
     canvases = np.empty((len(images), *canvas.shape), canvas.depth) if canvas else np.empty(0)
-    facts, complete = records[["shape", "depth", "missing"]].copy(), list[int]()
+    facts, fingerprints = records[["shape", "depth", "missing"]].copy(), Fingerprints(len(images))
+    complete: list[int] = []
     for row in range(len(images)):
         try:
             picture = images.read(row, hints)
@@ -131,9 +133,14 @@ def _examine(
         except UserError as error:
             faults[row] = str(error)
             continue
-        shape = *(picture.full_size or pixels.shape[:2]), pixels.shape[2]
-        missing = missing_pixels(pixels, picture.nodata)
-        facts[row] = shape, depth_of(pixels.dtype), 0 if missing is None else missing.sum()
+        missing = picture.missing
+        facts["shape"][row] = *(picture.full_size or pixels.shape[:2]), pixels.shape[2]
+        facts["depth"][row] = depth_of(pixels.dtype)
+        facts["missing"][row] = (
+            0 if missing is None else missing.sum() * (pixels.size // missing.size)
+        )
+        if canvas:
+            fingerprints.add(row, picture)
         if canvas and missing is None:
             canvases[len(complete)] = seen
             complete.append(row)
@@ -142,6 +149,8 @@ def _examine(
     if complete:
         records[complete] = _describe(canvases[: len(complete)], canvas)
     records[["shape", "depth", "missing"]] = facts
+    if canvas:
+        records["fingerprint"] = fingerprints.result()
     return Survey(records, faults), complete, canvases[: len(complete)]
 
 

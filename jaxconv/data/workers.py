@@ -34,7 +34,8 @@ MOST_IMAGES = 32  # in one task
 _BYTES_PER_WORKER = 500 * 10**6  # it needs a fifth of that for photos of ordinary size
 # A scheduler signals every process of a job, and the run needs its workers until it has saved.
 _PROGRAM = """
-import signal, sys
+import signal, sys, warnings
+warnings.filterwarnings("ignore", module="PIL")
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 sys.path[:] = sys.argv[2:]
 from jaxconv.data.workers import serve

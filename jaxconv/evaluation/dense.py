@@ -15,6 +15,7 @@ from jaxconv.console import progress
 from jaxconv.data.batches import prefetched
 from jaxconv.data.canvas import covering
 from jaxconv.data.images import Images
+from jaxconv.data.probe import spread
 from jaxconv.errors import UserError
 from jaxconv.models import ConvNet
 from jaxconv.models.calling import Variables
@@ -48,6 +49,8 @@ def log_probabilities(
 ) -> Iterator[np.ndarray]:
     """Scores are averaged over positions, and probabilities over mirror images and scales."""
     model, variables = fully_convolutional(classifier)
+    if classifier.levels is not None:
+        classifier.screened(images)(spread(len(images), 32))
     variables, preprocessing = (
         jax.device_put(variables),
         replace(classifier.preprocessing, mean_image=None),

@@ -1,13 +1,17 @@
 """What a classifier got right, image by image, and the figures that follow from it."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from jaxconv.errors import UserError
+
+MOST_TABULATED_CLASSES = 1000  # for a whole confusion matrix, in JSON or in a picture
+_UNEVEN = 1.5  # the largest class against the smallest
+_PER_IMAGE = ("rows", "labels", "ranks", "predicted", "confidence", "losses")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -16,17 +20,24 @@ class Evaluation:
 
     Attributes:
         split: which part of the data was scored.
+        rows: each image's place in that part.
         ranks: how many classes come before the true one. Of equal ones the first comes first.
         confidence: the probability of the predicted class.
+        method: such as "ten crops"; empty for one model on centre crops.
+        overlap: how many images were left out because the model had learned them.
     """
 
     classes: Sequence[str]
     split: str
+    rows: np.ndarray
     labels: np.ndarray
     ranks: np.ndarray
     predicted: np.ndarray
     confidence: np.ndarray
     losses: np.ndarray
+    method: str = ""
+    overlap: int = 0
+    top1_with_overlap: float | None = None
 
     @classmethod
     def of(
@@ -40,14 +51,23 @@ class Evaluation:
         for batch in log_probabilities:
             if np.isnan(batch).any():
                 raise UserError("the model's outputs are not finite: its weights have diverged")
-            truth, probabilities = labels[done : done + len(batch), None], np.exp(batch)
-            true = np.take_along_axis(probabilities, truth, 1)
-            earlier = np.arange(len(classes)) < truth
-            ranks = ((probabilities > true) | (probabilities == true) & earlier).sum(1)
-            losses = -np.take_along_axis(batch, truth, 1)[:, 0]
-            columns.append((ranks, probabilities.argmax(1), probabilities.max(1), losses))
+            # Ranked as logarithms: small probabilities underflow, and would tie.
+            truth = labels[done : done + len(batch), None]
+            true, earlier = np.take_along_axis(batch, truth, 1), np.arange(len(classes)) < truth
+            ranks = ((batch > true) | (batch == true) & earlier).sum(1)
+            columns.append((ranks, batch.argmax(1), np.exp(batch.max(1)), -true[:, 0]))
             done += len(batch)
-        return cls(classes, split, labels, *map(np.concatenate, zip(*columns, strict=True)))
+        per_image = map(np.concatenate, zip(*columns, strict=True))
+        return cls(classes, split, np.arange(len(labels)), labels, *per_image)  # type: ignore[arg-type]
+
+    def without(self, learned: np.ndarray) -> "Evaluation":
+        """Without the images that the model has learned. If there are no others, it says so."""
+        if learned.all():
+            return replace(self, split=f"{self.split}, every one of them trained on")
+        if not learned.any():
+            return self
+        kept: dict[str, Any] = {name: getattr(self, name)[~learned] for name in _PER_IMAGE}
+        return replace(self, **kept, overlap=int(learned.sum()), top1_with_overlap=self.top(1))
 
     def __repr__(self) -> str:
         return headline(self.summary())
@@ -74,10 +94,17 @@ class Evaluation:
         np.add.at(counts, (self.labels, self.predicted), 1)
         return counts
 
+    def confused_pairs(self) -> list[tuple[int, int, int]]:
+        """(true class, predicted class, count) of the mistakes, the most frequent first."""
+        mistakes = np.array([self.labels, self.predicted])[:, self.ranks > 0]
+        pairs, counts = np.unique(mistakes, return_counts=True, axis=1)
+        order = np.argsort(-counts, kind="stable")
+        return list(zip(*pairs[:, order].tolist(), counts[order].tolist(), strict=True))
+
     def per_class(self) -> list[dict[str, Any]]:
         """Precision is None for a class never predicted, and recall for one with no images."""
-        counts = self.confusion
-        totals = counts.diagonal().tolist(), counts.sum(1).tolist(), counts.sum(0).tolist()
+        labels = self.labels[self.ranks == 0], self.labels, self.predicted
+        totals = (np.bincount(x, minlength=len(self.classes)).tolist() for x in labels)
         return [
             {
                 "class": name,
@@ -89,37 +116,64 @@ class Evaluation:
         ]
 
     def summary(self) -> dict[str, Any]:
+        """Balanced accuracy is the mean recall of the classes that have images."""
+        present = [row for row in self.per_class() if row["count"]]
+        counts = [row["count"] for row in present]
         return {
             "split": self.split,
+            "method": self.method,
             "count": len(self.labels),
             "top1": self.top(1),
             "top5": self.top(5),
             "top1_interval": self.interval,
             "loss": self.loss,
+            "balanced_accuracy": sum(row["recall"] for row in present) / len(present),
+            "largest_class_share": max(counts) / len(self.labels),
+            "is_uneven": max(counts) >= _UNEVEN * min(counts) or len(counts) == 1,
+            "overlap": self.overlap,
+            "top1_with_overlap": self.top1_with_overlap,
         }
 
     def to_json(self, top_k: int = 5) -> dict[str, Any]:
+        is_small = len(self.classes) <= MOST_TABULATED_CLASSES
         return self.summary() | {
             "top_k": [self.top(k + 1) for k in range(min(top_k, len(self.classes)))],
             "classes": list(self.classes),
             "per_class": self.per_class(),
-            "confusion": self.confusion.tolist(),
+            "confusion": self.confusion.tolist() if is_small else None,
+            "confused_pairs": self.confused_pairs(),
         }
 
 
 def headline(summary: dict[str, Any]) -> str:
+    """A summary of format 1 has only the first few figures."""
     low, high = summary["top1_interval"]
+    parts = [f"top-1 {summary['top1']:.2%} (95% interval {low:.1%} to {high:.1%})"]
+    if summary.get("is_uneven"):
+        parts.append(balance_of(summary))
+    kind = "; ".join(filter(None, (summary["split"], summary.get("method"))))
+    parts.append(f"top-5 {summary['top5']:.2%}, loss {summary['loss']:.4f}")
+    parts.append(f"on {summary['count']:,} images ({kind})")
+    if summary.get("overlap"):
+        parts.append(
+            f"without {summary['overlap']:,} copies of training images "
+            f"({summary['top1_with_overlap']:.2%} with them)"
+        )
+    return ", ".join(parts)
+
+
+def balance_of(summary: dict[str, Any]) -> str:
     return (
-        f"top-1 {summary['top1']:.2%} (95% interval {low:.1%} to {high:.1%}), "
-        f"top-5 {summary['top5']:.2%}, loss {summary['loss']:.4f}, "
-        f"on {summary['count']:,} images ({summary['split']})"
+        f"balanced accuracy {summary['balanced_accuracy']:.2%} "
+        f"(the largest class is {summary['largest_class_share']:.1%} of the images)"
     )
 
 
 def paired_difference(first: Evaluation, second: Evaluation) -> tuple[float, tuple[float, float]]:
     """The gain in top-1 accuracy on the same images, and Agresti and Min's 95% interval for it."""
-    a, b = first.ranks == 0, second.ranks == 0
+    _, in_first, in_second = np.intersect1d(first.rows, second.rows, return_indices=True)
+    a, b = first.ranks[in_first] == 0, second.ranks[in_second] == 0
     wins, losses, count = (a & ~b).sum() + 0.5, (b & ~a).sum() + 0.5, len(a) + 2
     middle = float(wins - losses) / count
     half = 1.959964 * float(wins + losses - (wins - losses) ** 2 / count) ** 0.5 / count
-    return first.top(1) - second.top(1), (max(middle - half, -1.0), min(middle + half, 1.0))
+    return float(a.mean() - b.mean()), (max(middle - half, -1.0), min(middle + half, 1.0))

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxconv.evaluation.metrics import MOST_TABULATED_CLASSES, Evaluation
 from jaxconv.evaluation.pictures import mosaic
 
 if TYPE_CHECKING:
@@ -89,13 +90,24 @@ def draw_picture(axes: Any, pixels: np.ndarray, title: str = "") -> None:
     axes.set_axis_off()
 
 
-def large_confusion(confusion: np.ndarray) -> "Figure":
-    """For too many classes to name. The root scale keeps rare confusions visible."""
+def large_confusion(evaluation: Evaluation) -> "Figure":
+    """For too many classes to name. The root scale keeps rare confusions visible.
+
+    Beyond the picture's resolution, neighbouring classes share a cell.
+    """
     from matplotlib.colors import PowerNorm
 
+    count = len(evaluation.classes)
+    together = -(-count // MOST_TABULATED_CLASSES)
+    confusion = np.zeros((-(-count // together),) * 2)
+    np.add.at(confusion, (evaluation.labels // together, evaluation.predicted // together), 1)
     figure, (axes,) = panels(1, (9.6, 8.6))
     image = axes.imshow(
-        shares(confusion), cmap="Blues", norm=PowerNorm(0.5, 0, 1), interpolation="nearest"
+        shares(confusion),
+        cmap="Blues",
+        norm=PowerNorm(0.5, 0, 1),
+        interpolation="nearest",
+        extent=(-0.5, count - 0.5, count - 0.5, -0.5),
     )
     axes.set(xlabel="predicted class number", ylabel="true class number")
     figure.colorbar(image, shrink=0.6, format="{x:.0%}")

@@ -28,17 +28,15 @@ def render(
     augmented: np.ndarray,
     settings: dict[str, Any],
 ) -> str:
-    """`images` are the ones that were scored; `augmented` are network inputs in pixel levels."""
+    """`images` are those of the scored split; `augmented` are network inputs in pixel levels."""
     import jinja2
 
     preprocessing, classes = classifier.preprocessing, classifier.classes
     wrong = np.flatnonzero(evaluation.ranks)
     worst = wrong[np.argsort(-evaluation.losses[wrong], kind="stable")[:SHOWN]]
-    canvases = Loader(images, preprocessing)(worst)
+    canvases = Loader(images, preprocessing)(evaluation.rows[worst])
     filters = pictures.first_filters(classifier)
-    confusion, few = evaluation.confusion, len(classes) <= MOST_NAMED_CLASSES
-    mistaken = confusion - np.diag(confusion.diagonal())
-    pairs = zip(*np.unravel_index(np.argsort(-mistaken, None)[:10], mistaken.shape), strict=True)
+    few, pairs = len(classes) <= MOST_NAMED_CLASSES, evaluation.confused_pairs()[:10]
     rows = [{"number": i, **row} for i, row in enumerate(evaluation.per_class())]
     template = files(__package__).joinpath("report.html.jinja").read_text("utf-8")
     return jinja2.Template(template, autoescape=True, trim_blocks=True).render(
@@ -47,14 +45,14 @@ def render(
         classes=classes,
         steps=len(metrics),
         curves=_figure(plots.curves(metrics)),
-        shares=plots.shares(confusion).tolist() if few else None,
-        large_confusion=None if few else _figure(plots.large_confusion(confusion)),
-        pairs=[(classes[i], classes[j], mistaken[i, j]) for i, j in pairs if mistaken[i, j]],
+        shares=plots.shares(evaluation.confusion).tolist() if few else None,
+        large_confusion=None if few else _figure(plots.large_confusion(evaluation)),
+        pairs=[(classes[i], classes[j], count) for i, j, count in pairs],
         per_class=sorted(rows, key=lambda row: 2 if row["recall"] is None else row["recall"]),
         mistakes=[
             {
                 "picture": _picture(pictures.visible(canvas, preprocessing)),
-                "name": images.name(index),
+                "name": images.name(int(evaluation.rows[index])),
                 "true": classes[evaluation.labels[index]],
                 "predicted": classes[evaluation.predicted[index]],
                 "confidence": evaluation.confidence[index],

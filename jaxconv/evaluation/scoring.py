@@ -1,13 +1,14 @@
-"""Scoring classifiers, alone or as an ensemble, on the right part of a data set."""
+"""Scoring classifiers, alone or as an ensemble, on images that they have not learned."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from jaxconv.classifier import Classifier
 from jaxconv.console import note
 from jaxconv.data import Dataset, Split
-from jaxconv.data.survey import digests, readable
+from jaxconv.data.survey import readable, records_of
 from jaxconv.errors import UserError
 from jaxconv.evaluation import dense
 from jaxconv.evaluation.metrics import Evaluation
@@ -20,8 +21,8 @@ def split_to_score(
     dataset: Dataset,
     part: str | None = None,
     skip_unreadable: bool = False,
-) -> tuple[str, Split]:
-    """Test, else validation. Of the data that the models trained on, only what was held out."""
+) -> tuple[str, Split, np.ndarray]:
+    """Test, else validation, with a mask of its learned images. Of unsplit data, the others."""
     name = part or dataset.scored
     unsplit = list(dataset.splits) == ["train"] and part in (None, "val")
     if not unsplit and name not in dataset.splits:
@@ -29,19 +30,25 @@ def split_to_score(
     split = dataset.labelled_as("train" if unsplit else name, classifiers[0].classes, "the model")
     if skip_unreadable:
         split = split.take(readable(split.images, classifiers[0].preprocessing.canvas))
+    if part == "train":  # the score of training was asked for
+        return name, split, np.zeros(len(split), bool)
+    learned = learned_by(classifiers, split)
     if not unsplit:
-        return name, split
-    seen, is_training_data = np.zeros(len(split), bool), False
-    for classifier in filter(lambda x: len(x.trained_on), classifiers):
-        found = digests(split.images, classifier.preprocessing.canvas)
-        seen |= np.isin(found, classifier.trained_on)
-        is_training_data |= bool(np.isin(classifier.trained_on, found).mean() > 0.5)
-    if is_training_data and not seen.all():
-        note(f"Leaving out {seen.sum():,} images that were trained on; --split train scores all")
-        return HELD_OUT, split.take(np.flatnonzero(~seen))
-    if seen.any():
-        note(f"{seen.sum():,} of {len(seen):,} images were trained on, which flatters the score")
-    return "train" if seen.all() else "all", split
+        return name, split, learned
+    if learned.all() or not learned.any():
+        return "all", split, learned
+    note(f"Leaving out {learned.sum():,} images that were trained on; --split train scores all")
+    name = HELD_OUT if learned.mean() >= 0.5 else "all that were not trained on"
+    return name, split.take(np.flatnonzero(~learned)), learned[~learned]
+
+
+def learned_by(classifiers: Sequence[Classifier], split: Split) -> np.ndarray:
+    """A mask of the images that any of them, or its ancestors, trained on, and of their copies."""
+    learned = np.zeros(len(split), bool)
+    for classifier in filter(lambda x: x.trained_on, classifiers):
+        records = records_of(split.images, classifier.preprocessing.canvas)
+        learned |= classifier.trained_on.knows(split.images, records)
+    return learned
 
 
 def score(
@@ -65,12 +72,22 @@ def score(
     if any(sorted(other.classes) != sorted(classes) for other in classifiers):
         raise UserError("the models of an ensemble must have the same classes")
     batches = _averaged(classifiers, outputs) if classifiers[1:] else outputs(classifiers[0])
-    return Evaluation.of(batches, split.labels, classes, name)
+    evaluation = Evaluation.of(batches, split.labels, classes, name)
+    return replace(evaluation, method=method_of(crops, len(classifiers), scales))
+
+
+def method_of(crops: int, members: int = 1, scales: Sequence[int] = ()) -> str:
+    """What sets a score apart from that of one model on centre crops."""
+    parts = [f"ensemble of {members}"] if members > 1 else []
+    parts += ["ten crops"] if crops == 10 else []
+    parts += [f"dense at {' and '.join(map(str, scales))}"] if scales else []
+    return ", ".join(parts)
 
 
 def _averaged(classifiers: Sequence[Classifier], outputs: Callable) -> Iterator[np.ndarray]:
     total = np.array(-np.inf, np.float32)
     for member in classifiers:
-        order = [member.classes.index(name) for name in classifiers[0].classes]
+        places = {name: place for place, name in enumerate(member.classes)}
+        order = [places[name] for name in classifiers[0].classes]
         total = np.logaddexp(total, np.concatenate(list(outputs(member)))[:, order])
     yield total - np.log(np.float32(len(classifiers)))

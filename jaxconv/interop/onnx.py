@@ -10,17 +10,18 @@ import numpy as np
 from jaxconv.classifier import Classifier
 from jaxconv.data.bands import COLOURS, ENTROPY
 from jaxconv.errors import UserError, needs_extra
-from jaxconv.files import replacing
+from jaxconv.files import local_path
 from jaxconv.models import ConvNet
 from jaxconv.models import layers as rows
 from jaxconv.models.layers import Layer, Shape
 from jaxconv.models.table import Branches, Table
 from jaxconv.ops.pooling import window_areas
+from jaxconv.outputs import Outputs
 
 TOLERANCE = 1e-4
 
 
-def export(classifier: Classifier, path: str | Path) -> float:
+def export(classifier: Classifier, path: str | Path, overwrite: bool = False) -> float:
     """Write `images` (batch, height, width, bands) to `probabilities` and `logits`.
 
     The file appears only if onnxruntime agrees with jaxconv. Gives the logits' relative difference.
@@ -28,6 +29,8 @@ def export(classifier: Classifier, path: str | Path) -> float:
     onnx, runtime = (needs_extra(name, "Exporting") for name in ("onnx", "onnxruntime"))
     if not isinstance(classifier.model, ConvNet) or type(classifier) is not Classifier:
         raise UserError("only a network made from a table of layers can be exported")
+    outputs, path = Outputs("export", overwrite), local_path(path)
+    outputs.check(path)
     graph, preprocessing = _Graph(onnx, classifier.variables), classifier.preprocessing
     shape, names = preprocessing.input_shape, preprocessing.canvas.bands.names
     # Whichever order the weights read colours in, the file takes red, green, blue.
@@ -48,7 +51,7 @@ def export(classifier: Classifier, path: str | Path) -> float:
     with jax.default_matmul_precision("highest"):
         inputs = ((pixels - mean) / np.array(preprocessing.std)).astype(np.float32)
         expected = np.asarray(jax.jit(classifier.model.apply)(classifier.variables, inputs))
-    with replacing(Path(path)) as partial:
+    with outputs.writing(path) as partial:
         partial.write_bytes(model.SerializeToString())
         session = runtime.InferenceSession(partial, providers=["CPUExecutionProvider"])
         (found,) = session.run(["logits"], {"images": pixels[..., np.argsort(order)].copy()})

@@ -2,12 +2,13 @@
 
 import re
 from dataclasses import dataclass, fields, replace
-from math import isfinite
+from math import inf
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 import tyro
 
 from jaxconv.errors import UserError
+from jaxconv.table_options import TableOptions
 
 Size = Annotated[Any, tyro.conf.arg(constructor=str, metavar="N|HxW", help_behavior_hint="")]
 """A side, "HxW" or (height, width); kept as the last."""
@@ -46,7 +47,7 @@ class CommonConfig:
 
 
 @dataclass(frozen=True)
-class TrainConfig(CommonConfig):
+class TrainConfig(CommonConfig, TableOptions):
     """Training. What is not set is chosen to suit the model and the data."""
 
     optimizer: Literal["sgd", "nesterov", "adam"] | None = None
@@ -139,11 +140,15 @@ class TrainConfig(CommonConfig):
     """Keep decoded pixels in this folder, for later runs too, instead of in memory."""
     cache_size: str | None = None
     """A limit for decoded pixels, such as 500MB. By default half the free memory, then disk."""
+    any_scale: bool = False
+    """Do not refuse a val or test split whose values are on another scale than train's."""
+    overwrite: bool = False
+    """Replace a study's results, or the summary of folds, that are not as it left them."""
 
     def __post_init__(self) -> None:
         for name in ("image_size", "resize"):
             object.__setattr__(self, name, _as_size(name, getattr(self, name)))
-        for name in ("cache_dir", "cache_size", "weights", "solver"):
+        for name in ("cache_dir", "cache_size", "weights", "solver", "image_folder"):
             if (value := getattr(self, name)) is not None:  # a Path, or a number of bytes
                 object.__setattr__(self, name, str(value))
         _as_bytes(self.cache_size)
@@ -188,7 +193,8 @@ _MAY_BE_ZERO = {
     *("warmup_steps", "gamma", "power", "max_drops"),
     *("shift", "zoom", "shear", "rotation", "lighting"),
 }
-_BELOW = {"momentum": 1, "label_smoothing": 1, "holdout": 1, "shift": 1, "shear": 90, "seed": 2**31}
+_BELOW = {"momentum": 1, "label_smoothing": 1, "holdout": 1, "shift": 1, "shear": 90}
+COUNT_LIMIT = 2**31  # steps are counted in 32 bits
 
 
 def flag(name: str) -> str:
@@ -201,13 +207,13 @@ def _check(name: str, value: Any, types: tuple) -> None:
         raise UserError(f"{flag(name)} is one of {', '.join(map(str, choices))}, not {value!r}")
     if types[0] not in (int, float):
         return
-    if not isinstance(value, int | types[0]) or not isfinite(value):
+    if not isinstance(value, int | types[0]) or not -inf < value < inf:
         raise UserError(f"{flag(name)} takes a finite {types[0].__name__}, not {value!r}")
     if value < 0 or (value == 0 and name not in _MAY_BE_ZERO):
         least = "0 or more" if name in _MAY_BE_ZERO else "above 0"
         raise UserError(f"{flag(name)} must be {least}, not {value}")
-    if value >= _BELOW.get(name, float("inf")):
-        raise UserError(f"{flag(name)} must be below {_BELOW[name]}, not {value}")
+    if value >= (limit := _BELOW.get(name, COUNT_LIMIT)):
+        raise UserError(f"{flag(name)} must be below {limit:,}, not {value}")
 
 
 def _as_size(name: str, value: Any) -> tuple[int, int] | None:

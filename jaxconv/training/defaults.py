@@ -11,9 +11,10 @@ import numpy as np
 
 from jaxconv.data.canvas import Size
 from jaxconv.data.preprocessing import Preprocessing
+from jaxconv.errors import UserError
 from jaxconv.models import ConvNet, table
 from jaxconv.models.layers import BatchNorm
-from jaxconv.training.config import TrainConfig
+from jaxconv.training.config import COUNT_LIMIT, TrainConfig
 
 # Classes that are only numbered may be digits or signs, and not mirroring is the safe mistake.
 _SYMBOL = re.compile(
@@ -93,6 +94,8 @@ def for_optimizer(
     config = config.with_defaults(lr=0.01, weight_decay=5e-4, clip=5.0)
     epoch = examples / (config.batch_size or batch)
     steps = config.steps or ceil((config.epochs or 1) * epoch)
+    if steps >= COUNT_LIMIT:
+        raise UserError(f"--epochs {config.epochs:g} makes {steps:,} steps: the limit is 2 billion")
     # Patience counts epochs. Where nothing depends on validation, about twenty points will do.
     epochs_apart = 1 if config.chooses_on_validation else ceil(max(steps / 20, 100) / epoch)
     config = replace(config, steps=steps, epochs=None)

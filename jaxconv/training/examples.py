@@ -1,7 +1,6 @@
 """Which images a run trains, validates and is scored on, once all of them have been read."""
 
 import hashlib
-from collections import Counter
 from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
@@ -9,12 +8,18 @@ from typing import Any
 import numpy as np
 
 from jaxconv.console import note
-from jaxconv.data import Dataset, Split, holdout
+from jaxconv.data import Dataset, Split, holdout, scales
 from jaxconv.data.canvas import Canvas
+from jaxconv.data.inventory import Comparison
+from jaxconv.data.record import TrainingRecord
+from jaxconv.data.screening import OR_ANY_SCALE, note_unsuited_sizes
 from jaxconv.data.survey import survey
 from jaxconv.errors import UserError, some
 from jaxconv.evaluation.scoring import HELD_OUT
 from jaxconv.training.config import TrainConfig
+
+SPLIT_RULE = 2
+"""A run keeps the rule that it began with. By rule 1, only equal pixels were copies."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,12 +28,16 @@ class Examples:
 
     Attributes:
         records: the survey of the images that are trained on, from which all statistics come.
+        trained_on: those images, and all that the starting weights have learned.
+        learned: for val and test, a mask of the images that are copies of such.
         identity: what must not change while a run is under way.
     """
 
     classes: list[str]
     splits: dict[str, Split]
     records: np.ndarray
+    trained_on: TrainingRecord
+    learned: dict[str, np.ndarray]
     held_out: bool
     identity: dict[str, Any]
 
@@ -71,7 +80,14 @@ def holds_out(parts: Container[str], config: TrainConfig) -> bool:
     return "val" not in parts and ("test" not in parts or config.chooses_on_validation)
 
 
-def select(dataset: Dataset, canvas: Canvas, config: TrainConfig, known_classes: bool) -> Examples:
+def select(
+    dataset: Dataset,
+    canvas: Canvas,
+    config: TrainConfig,
+    known_classes: bool,
+    inherited: TrainingRecord,
+    split_rule: int = SPLIT_RULE,
+) -> Examples:
     """`known_classes`: pretrained weights have these very classes, so one may lack images."""
     names = parts_read(dataset, config)
     surveys = {
@@ -96,7 +112,8 @@ def select(dataset: Dataset, canvas: Canvas, config: TrainConfig, known_classes:
         if not known_classes:
             raise UserError(message)
         note(message)
-    _say_what_was_found(records)
+    compared = Comparison(splits, records, dataset.classes)
+    _say_what_was_found(compared, canvas)
 
     identity: dict[str, Any] = {"classes": list(dataset.classes)}
     for name in names:
@@ -104,40 +121,89 @@ def select(dataset: Dataset, canvas: Canvas, config: TrainConfig, known_classes:
         identity[name] = (
             f"{len(splits[name]):,} images ({hashlib.sha256(content).hexdigest()[:16]})"
         )
-    train, trained, held_out = splits["train"], records["train"], False
-    if holds_out(splits, config):
-        mask = _validation_mask(train.labels, trained["digest"], config)
-        splits |= {
-            "train": train.take(np.flatnonzero(~mask)),
-            "val": train.take(np.flatnonzero(mask)),
-        }
-        trained, held_out = trained[~mask], True
-    return Examples(list(dataset.classes), splits, trained, held_out, identity)
+
+    pictures = {name: compared.pictures[compared.rows_of(name)] for name in names}
+    records = {name: compared.records[compared.rows_of(name)] for name in names}
+    learned = {name: inherited.knows(splits[name].images, records[name]) for name in names}
+    if held_out := holds_out(splits, config):
+        labels = splits["train"].labels
+        if split_rule == 1:
+            mask = _validation_mask(labels, records["train"]["digest"], None, config)
+        else:
+            mask = _validation_mask(labels, pictures["train"], learned["train"], config)
+        for name, rows in (("val", mask), ("train", ~mask)):
+            splits[name] = splits["train"].take(np.flatnonzero(rows))
+            for by_split in (pictures, records, learned):
+                by_split[name] = by_split["train"][rows]
+
+    record = TrainingRecord.of(records["train"], canvas).inheriting(inherited)
+    del learned["train"]
+    for name in learned:
+        learned[name] |= np.isin(pictures[name], pictures["train"])
+        _say_overlap(name, learned[name])
+        if record.levels is not None and not config.any_scale and split_rule > 1 and name in names:
+            _check_scale(name, splits[name], records[name], record.levels)
+    return Examples(
+        list(dataset.classes), splits, records["train"], record, learned, held_out, identity
+    )
 
 
-def _validation_mask(labels: np.ndarray, digests: np.ndarray, config: TrainConfig) -> np.ndarray:
+def _validation_mask(
+    labels: np.ndarray, pictures: np.ndarray, learned: np.ndarray | None, config: TrainConfig
+) -> np.ndarray:
+    if learned is not None and np.isin(pictures, pictures[learned]).all():
+        raise UserError(
+            "the starting weights have trained on all of these images, so none can be held out: "
+            "add new ones, or give --val"
+        )
     if config.folds:
-        mask = holdout.fold_numbers(labels, digests, config.folds, config.seed) == config.fold
+        folds = holdout.fold_numbers(labels, pictures, config.folds, config.seed, learned)
+        if folds.max() < config.folds:
+            raise UserError(
+                f"--folds {config.folds} is too many: no class has more than {folds.max()} "
+                "different images to hold out"
+            )
+        mask = folds == config.fold
     else:
-        mask = holdout.held_out(labels, digests, config.holdout, config.seed)
+        mask = holdout.held_out(labels, pictures, config.holdout, config.seed, learned)
     if mask.all() or not mask.any():
         raise UserError(
             "there are too few different images to hold some out: add more, or give --val"
         )
     note(f"Holding out {mask.sum():,} of the {len(mask):,} training images for validation")
+    if learned is not None and learned.any():
+        note(f"The starting weights have trained on {learned.sum():,}, which stay in training")
     return mask
 
 
-def _say_what_was_found(records: dict[str, np.ndarray]) -> None:
-    missing = np.concatenate([found["missing"] for found in records.values()])
-    if missing.any():
+def _say_what_was_found(compared: Comparison, canvas: Canvas) -> None:
+    if (missing := compared.records["missing"]).any():
         note(
             f"Filling {missing.sum():,} NaN or nodata values in {np.count_nonzero(missing):,} "
             "images with the band's training mean"
         )
-    digests = records["train"]["digest"]
-    copies = Counter(
-        {k: np.isin(v["digest"], digests).sum() for k, v in records.items() if k != "train"}
-    )
-    for name, count in (+copies).items():
-        note(f"{count:,} images of {name} are in train too: jaxconv check lists them")
+    if blank := compared.blank():
+        note(f"{len(blank):,} of the {len(missing):,} images are blank: {some(blank, 3)}")
+    if conflicts := [some(names, 3) for names in compared.under_several_labels()]:
+        listed = "".join(f"\n  {names}" for names in conflicts[:5])
+        note(f"{len(conflicts):,} pictures have several labels (see jaxconv check):{listed}")
+    sizes = compared.records["shape"][compared.rows_of("train"), :2]
+    note_unsuited_sizes(compared.splits["train"].images, sizes, canvas)
+
+
+def _say_overlap(name: str, learned: np.ndarray) -> None:
+    if learned.all():
+        note(f"Every image of {name} is trained on too, so its score says nothing of new ones")
+    elif learned.any():
+        note(
+            f"{learned.sum():,} images of {name} are copies of training images, and are not scored"
+        )
+
+
+def _check_scale(name: str, split: Split, records: np.ndarray, trained: np.ndarray) -> None:
+    """A split as a whole. Single images may be as odd as some of train are."""
+    levels = scales.levels_in(records)
+    causes = scales.wrong_scales(levels, trained)
+    cause = next(iter(causes.values())) if 2 * len(causes) > len(levels) else None
+    if cause := cause or scales.wrong_offset(levels, trained):
+        raise UserError(f"{name}, as in {split.images.name(0)}: {cause}. {OR_ANY_SCALE}")

@@ -10,16 +10,19 @@ from typing import Any, Self
 import numpy as np
 from filelock import FileLock, Timeout
 
+from jaxconv.classifier import DESCRIPTION, WEIGHTS
 from jaxconv.errors import UserError, reading
 from jaxconv.files import check_unused, naming, read_json, replacing, write_json
 from jaxconv.parallel.processes import barrier, is_chief
 from jaxconv.training.config import TrainConfig, flag
+from jaxconv.training.examples import SPLIT_RULE
 from jaxconv.training.job import Job
 
 MAY_CHANGE = {
     *("steps", "epochs", "accumulate", "checkpoint_every", "deterministic", "skip_unreadable"),
     *("parallel", "devices", "coordinator", "processes", "process_id"),
-    *("weights", "solver", "cache_dir", "cache_size"),
+    *("weights", "solver", "cache_dir", "cache_size", "overwrite", "any_scale"),
+    *("file_column", "label_column", "split_column", "image_folder"),  # the data is compared itself
 }
 _OR_START_ANEW = "Undo the change to resume it, or give another --out"
 
@@ -31,7 +34,10 @@ class RunFolder:
         self.metrics, self.checkpoints = path / "metrics.jsonl", path / "checkpoints"
         self.model, self.report = path / "model", path / "report.html"
         self._lock = FileLock(path / ".lock", timeout=0)
-        self.stored, self.was_finished = self._read(), self.summary.exists()
+        # A finished run that has lost its model makes it again, from the last checkpoint.
+        has_model = all((self.model / name).exists() for name in (DESCRIPTION, WEIGHTS))
+        self.stored, self.was_finished = self._read(), self.summary.exists() and has_model
+        self.split_rule = self.stored.get("split_rule", 1) if self.stored else SPLIT_RULE
         barrier("all have seen the folder as it was")
 
     def __enter__(self) -> Self:
@@ -94,9 +100,8 @@ class RunFolder:
         self.summary.unlink(missing_ok=True)
         if not self.stored:  # they are of a start that left nothing else
             self.drop_kept()
-        write_json(
-            self.config, {"asked": asdict(asked), "settings": asdict(job.config), **job.identity}
-        )
+        settings = {"asked": asdict(asked), "settings": asdict(job.config)}
+        write_json(self.config, settings | job.identity | {"split_rule": self.split_rule})
 
     def kept(self, name: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
         """An array that follows from what the run was started with, made once for all restarts."""
@@ -136,7 +141,11 @@ class RunFolder:
         if self.config.exists():
             stored = read_json(self.config)
             # A run that failed before its first checkpoint holds nothing, and may start afresh.
-            return stored if self._saved_steps() or self.model.exists() else None
+            return (
+                stored
+                if self._saved_steps() or self.model.exists() or self.summary.exists()
+                else None
+            )
         check_unused(self.path)
         return None
 

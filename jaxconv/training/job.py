@@ -20,6 +20,7 @@ from jaxconv.data.canvas import Canvas
 from jaxconv.data.loader import Loader
 from jaxconv.data.preprocessing import Preprocessing
 from jaxconv.data.probe import probe, spread
+from jaxconv.data.record import TrainingRecord
 from jaxconv.data.survey import band_statistics, colour_axes
 from jaxconv.errors import UserError, nearest, some
 from jaxconv.models import ConvNet, table
@@ -28,7 +29,7 @@ from jaxconv.parallel.devices import computes_bfloat16
 from jaxconv.parallel.layout import Layout
 from jaxconv.training import defaults, transfer
 from jaxconv.training.config import TrainConfig
-from jaxconv.training.examples import Examples, expected_counts, select
+from jaxconv.training.examples import SPLIT_RULE, Examples, expected_counts, select
 from jaxconv.training.frozen import Trunk, frozen_layers, keeping_statistics
 
 MEAN_IMAGE_SAMPLE = 10_000
@@ -140,10 +141,14 @@ def draft_job(
     )
 
 
-def complete(draft: Draft) -> Job:
+def complete(draft: Draft, split_rule: int = SPLIT_RULE) -> Job:
     """Read every image, and put what they show in the place of the guesses."""
     source, canvas, config = draft.source, draft.preprocessing.canvas, draft.open_config
-    examples = select(draft.dataset, canvas, config, bool(source) and not draft.new_layers)
+    known_classes, inherited = (
+        bool(source) and not draft.new_layers,
+        source.trained_on if source else TrainingRecord(),
+    )
+    examples = select(draft.dataset, canvas, config, known_classes, inherited, split_rule)
     train, records = examples.splits["train"], examples.records
     config = defaults.for_optimizer(
         config, draft.model, len(train), draft.layout.shards, bool(source)

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 from math import prod
-from pathlib import Path
 
 import jax
 import numpy as np
 
 from jaxconv.data.cache import Storage
+from jaxconv.files import local_path
 from jaxconv.models import ConvNet
 from jaxconv.models.calling import abstract_variables
 from jaxconv.models.summary import summarize
@@ -23,7 +23,7 @@ def with_caches(draft: Draft) -> Draft:
     """The scan fills them, and all that reads the images afterwards finds them there."""
     config, layout, splits = draft.config, draft.layout, dict(draft.dataset.splits)
     on_host = len(layout.mesh.local_devices) * step_bytes(draft) if layout.platform == "cpu" else 0
-    folder = Path(config.cache_dir).expanduser() if config.cache_dir else None
+    folder = local_path(config.cache_dir) if config.cache_dir else None
     storage = Storage(folder, config.cache_bytes, on_host + 3 * state_bytes(draft))
     parts, scored = parts_read(draft.dataset, config), draft.preprocessing.canvas
     wanted = [("train", draft.training_preprocessing.canvas), *((x, scored) for x in parts[1:])]

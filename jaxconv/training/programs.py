@@ -17,6 +17,7 @@ from jaxconv.console import COMPILER_THREADS, if_slow, note
 from jaxconv.data.augmentation import Augmentation
 from jaxconv.data.loader import Loader, Ready
 from jaxconv.evaluation.metrics import Evaluation
+from jaxconv.evaluation.scoring import method_of
 from jaxconv.models.calling import Variables
 from jaxconv.parallel.devices import free_memory, is_out_of_memory, scoring_precision
 from jaxconv.training import placement
@@ -133,7 +134,8 @@ class Programs:
             batches = self.kept = self.kept or list(batches)
         views = inference.views(layout, self.job.preprocessing, crops)
         rows = self.forward.stream(variables, views, batches, len(loader), f"Scoring {part}")
-        return Evaluation.of(rows, examples.splits[part].labels, examples.classes, name)
+        result = Evaluation.of(rows, examples.splits[part].labels, examples.classes, name)
+        return replace(result, method=method_of(crops)).without(examples.learned[part])
 
     def _after_trunk(self, variables: Variables, _: inference.View, outputs: Array) -> Array:
         return inference.apply(self.learner.layout.model, self.precision, variables, outputs[:, 0])

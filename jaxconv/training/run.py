@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from math import prod
 from pathlib import Path
@@ -50,7 +50,7 @@ def run(
         programs = stack.enter_context(closing(Programs(draft)))
         if not folder.was_finished:
             programs.start_compiling(is_new=not folder.stored)
-        job = complete(draft)
+        job = complete(draft, folder.split_rule)
         if folder.is_finished(job):
             note(f"{out} is already finished")
         else:
@@ -129,16 +129,17 @@ def _finish(
         job.layout.to_host(variables),
         job.preprocessing,
         examples.classes,
-        np.unique(examples.records["digest"]),
+        examples.trained_on,
         trained_in=config.precision,
         devices=list(job.layout.mesh.devices.flat),
     )
     if is_chief():
-        classifier.save(folder.model)
+        classifier.write(folder.model)
     part, name = examples.scored
     split = examples.splits[part]
     if job.trunk and (part == "test" or config.crops > 1):  # its outputs for those are not kept
-        evaluation = score([classifier], split, name, config.crops)
+        scorer = replace(classifier, any_scale=True)  # the scan has judged that
+        evaluation = score([scorer], split, name, config.crops).without(examples.learned[part])
     else:
         evaluation = programs.score(variables, part, name, config.crops)
     if not is_chief():

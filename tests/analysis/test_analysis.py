@@ -11,7 +11,8 @@ import jaxconv
 from jaxconv.analysis.attacks import Attacker
 from jaxconv.analysis.boosting import feature_layer
 from jaxconv.data.canvas import Canvas
-from jaxconv.data.survey import digests
+from jaxconv.data.record import TrainingRecord
+from jaxconv.data.survey import records_of
 from jaxconv.evaluation.metrics import paired_difference
 from jaxconv.interop.caffe.inputs import BGR
 from jaxconv.models import ConvNet, by_name
@@ -37,7 +38,9 @@ def test_boosted_model_is_used_like_any_other(tmp_path, command):
     assert "paired 95% interval" in command(
         "boost", tmp_path / "net", data, "--features", tmp_path / "f.npz"
     )
-    assert "as a class" in command("boost", tmp_path / "net", data, "--out", data / "a", status=2)
+    assert "taken for a class" in command(
+        "boost", tmp_path / "net", data, "--out", data / "a", status=2
+    )
     summary = json.loads((tmp_path / "net-boosted/summary.json").read_text())
     figures = json.loads(command("evaluate", tmp_path / "net-boosted", data, "--json"))
     assert (figures["count"], figures["top1"]) == (15, summary["top1"])
@@ -52,12 +55,9 @@ def test_boosted_model_is_used_like_any_other(tmp_path, command):
     assert (network.predict(files).argmax(1) == stored["test_labels"]).mean() == summary[
         "head_top1"
     ]
-    seen = replace(
-        network,
-        trained_on=digests(
-            jaxconv.data.open_dataset(data).splits["train"].images, network.preprocessing.canvas
-        ),
-    )
+    images = jaxconv.data.open_dataset(data).splits["train"].images
+    canvas = network.preprocessing.canvas
+    seen = replace(network, trained_on=TrainingRecord.of(records_of(images, canvas), canvas))
     with pytest.raises(jaxconv.UserError, match="trained on all"):
         jaxconv.boost(seen, data)
     assert "no gradient" in command(
@@ -69,7 +69,7 @@ def test_paired_interval_covers_the_true_difference():
     rng, covered = np.random.default_rng(0), 0
     for _ in range(1000):
         pairs = rng.choice([[0, 0], [0, 1], [1, 0], [1, 1]], 300, p=[0.8, 0.08, 0.03, 0.09])
-        results = (SimpleNamespace(ranks=x, top=lambda _: 0) for x in pairs.T)
+        results = (SimpleNamespace(ranks=x, rows=range(300)) for x in pairs.T)
         low, high = paired_difference(*results)[1]
         covered += low < 0.05 < high
     assert 930 < covered < 970
@@ -127,4 +127,4 @@ def test_fooling_image_from_noise(tmp_path, command):
 
 def test_attack_adds_no_class_folder_to_a_data_set(tmp_path, command):
     data = write_folders(tmp_path / "in", *blobs(3))
-    assert "put --out elsewhere" in command("attack", "net", data, "--out", data / "new", status=2)
+    assert "Put it elsewhere" in command("attack", "net", data, "--out", data / "new", status=2)

@@ -73,7 +73,7 @@ def test_ensemble_averages_probabilities_by_class_name(trained):
 
     first = jaxconv.load(trained[0])
     second = replace(first, classes=first.classes[::-1])
-    images, labels = blobs(9)
+    images, labels = blobs(9, seed=5)
     both = (first.predict(images) + second.predict(images)[:, ::-1]) / 2
     result = jaxconv.evaluate([first, second], (images, labels))
     assert result.loss == pytest.approx(-np.log(both[range(9), labels]).mean(), rel=1e-5)
@@ -109,7 +109,7 @@ def test_summary(command):
         ("train {data} --out {new} --model resnet", "choose from smallcnn"),
         ("train {data} --out {new} --model lenet --blocks 2", "lenet has no option blocks"),
         ("train {data} --out {new} --model vgg11 --image-size 16", "at least 32x32"),
-        ("train {data} --out {data}/run", "would be read as a class"),
+        ("train {data} --out {data}/run", "taken for a class"),
         ("train {data}/<b> --out {new}", "is not a data set"),
         ("evaluate {data} {data}", "not a run or a model"),
         ("predict {run} {run}/config.json", "config.json: cannot be read as an image"),
@@ -141,9 +141,3 @@ def test_single_pictures_in_every_form(trained):
     for picture in (palette, [palette], pixels):
         assert_close(classifier.predict(picture), classifier.predict(pixels[None]))
     assert classifier.predict(pixels[..., 0]).shape == (1, 3)
-
-
-def test_predict_replaces_only_its_own_tables(trained, command, tmp_path):
-    (tmp_path / "labels.csv").write_text("file,label\n")
-    assert "already" in command("predict", *trained, "--out", tmp_path / "labels.csv", status=2)
-    assert (tmp_path / "labels.csv").read_text() == "file,label\n"

@@ -97,7 +97,7 @@ def test_csv_as_people_save_it(root, text):
     [
         ("a.csv", b"file,label\na.png,x\nb.png,\n", "line 3: the label is missing"),
         ("a.csv", b"file,label\na.png,x,y\n", "line 2: too many cells"),
-        ("a.csv", b"file,label,split\na.png,x,dev\n", "line 2: 'dev' is not train"),
+        ("a.csv", b"file,label,split\na.png,x,old\n", "line 2: 'old' is not train"),
         ("a.csv", b"file,label,class\na.png,x,y\n", "line 1: two columns could be the label"),
         ("a.csv", b"file,label\n\xe9.png,x\n", "line 2: not UTF-8"),
         ("a.csv", b'file,label\na.png,"x\nb.png,y\n', "line 2: a name runs over several lines"),

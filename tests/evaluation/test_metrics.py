@@ -1,9 +1,12 @@
+import json
+
 import numpy as np
 import pytest
 from scipy.special import log_softmax
 from scipy.stats import binomtest
 from sklearn import metrics
 
+from jaxconv.evaluation import plots
 from jaxconv.evaluation.metrics import Evaluation
 
 
@@ -22,6 +25,10 @@ def test_figures_equal_scikit_learns(seed):
         assert [row[name] for row in figures["per_class"]] == pytest.approx(
             score(labels, predicted, average=None)
         )
+    assert figures["balanced_accuracy"] == pytest.approx(
+        metrics.balanced_accuracy_score(labels, predicted)
+    )
+    assert all(figures["confusion"][i][j] == count for i, j, count in figures["confused_pairs"])
     wilson = binomtest(int((labels == predicted).sum()), 203).proportion_ci(method="wilson")
     assert result.interval == pytest.approx(tuple(wilson))
 
@@ -29,3 +36,17 @@ def test_figures_equal_scikit_learns(seed):
 def test_a_model_that_cannot_tell_classes_apart_scores_chance():
     result = Evaluation.of([np.full((8, 4), -np.log(4))], np.arange(8) % 4, "abcd", "test")
     assert [result.top(k) for k in (1, 2, 5)] == [0.25, 0.5, 1]
+
+
+def test_ranks_hold_where_probabilities_underflow():
+    result = Evaluation.of([np.float32([[0, -400, -300, -200]])], np.array([3]), "abcd", "test")
+    assert result.top(2) == 1
+
+
+def test_many_classes_need_no_square_table():
+    labels, classes = np.arange(0, 10_000, 50), [*map(str, range(10_000))]
+    scores = log_softmax(np.random.default_rng(0).normal(size=(200, 10_000)), 1)
+    result = Evaluation.of([scores], labels, classes, "test")
+    assert len(json.dumps(result.to_json())) < 10**6
+    assert plots.large_confusion(result).axes[0].images[0].get_array().shape == (1000, 1000)
+    assert "confusion" not in vars(result)

@@ -1,4 +1,6 @@
 import csv
+import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -66,7 +68,9 @@ def test_lenet_mnist_and_adversarial(data, tmp_path):
         TrainConfig(steps=150, batch_size=8, lr=2e-3, devices=1), path, out, ("copies",)
     )
     assert column(out, "top-1") == [1]
-    adversarial.main(CONFIG, path, out, epsilons=(0, 128))
+    with pytest.raises(UserError, match="results.csv is already there, and not as the adversarial"):
+        adversarial.main(CONFIG, path, out)
+    adversarial.main(replace(CONFIG, overwrite=True), path, out, epsilons=(0, 128))
     assert column(out, "PGD")[0] > 0.6 > column(out, "PGD")[1]
 
 
@@ -96,4 +100,5 @@ def test_food101_judges_the_entropy_band(data, tmp_path, capsys):
         vgg_weights=str(tmp_path / "net"),
     )
     assert "Entropy makes no clear difference to vgg" in capsys.readouterr().out
-    assert column(tmp_path / "out", "top-3") == [1, 1]
+    runs = (tmp_path / "out" / name / "summary.json" for name in ("vgg", "vgg-entropy"))
+    assert column(tmp_path / "out", "top-1") == [json.loads(x.read_text())["top1"] for x in runs]

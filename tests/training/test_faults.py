@@ -14,7 +14,15 @@ from jaxconv import TrainConfig, UserError
 from jaxconv.training.checkpoints import Checkpoints, _inspect
 from jaxconv.training.history import History
 from jaxconv.training.loop import Loop
-from tests.helpers import assert_close, assert_identical, blobs, read_metrics, tiny_net
+from tests.helpers import (
+    assert_close,
+    assert_identical,
+    blobs,
+    read_metrics,
+    resaved,
+    scenes,
+    tiny_net,
+)
 
 pytestmark = pytest.mark.usefixtures("module_on_cpu")
 CONFIG = TrainConfig(
@@ -142,6 +150,35 @@ def test_run_without_checkpoints_is_not_trained_over(run):
     assert len(read_metrics(run)) == 12
 
 
+def test_a_finished_run_makes_its_lost_model_again(runs, run):
+    shutil.rmtree(run / "model")
+    with pytest.raises(UserError, match="has lost its model"):
+        jaxconv.load(run)
+    assert_identical(
+        jaxconv.fit(tiny_net(), blobs(), CONFIG, run).variables, jaxconv.load(runs[0]).variables
+    )
+    assert read_metrics(run) == read_metrics(runs[0])
+    for name in ("model", "checkpoints"):
+        shutil.rmtree(run / name)
+    with pytest.raises(UserError, match="no checkpoints left"):
+        jaxconv.fit(tiny_net(), blobs(), CONFIG, run)
+
+
+def test_a_run_of_format_1_keeps_its_holdout_though_it_splits_copies(tmp_path, monkeypatch):
+    originals = scenes(30)
+    data = [*originals, *(resaved(x, 0.7, 90) for x in originals)], np.arange(60) % 3
+    config = replace(CONFIG, image_size=12, steps=4)
+    with monkeypatch.context() as patch:
+        patch.setattr("jaxconv.training.folder.SPLIT_RULE", 1)
+        jaxconv.fit(tiny_net(), data, config, tmp_path)
+    stored, first = json.loads((tmp_path / "config.json").read_text()), jaxconv.load(tmp_path)
+    del stored["split_rule"]
+    (tmp_path / "config.json").write_text(json.dumps(stored | {"format_version": 1}))
+    longer = jaxconv.fit(tiny_net(), data, replace(config, steps=5), tmp_path)
+    assert longer.trained_on.fingerprints.tobytes() == first.trained_on.fingerprints.tobytes()
+    assert "trained on" in json.loads((tmp_path / "summary.json").read_text())["split"]
+
+
 def test_second_run_in_a_folder_is_refused(run):
     with FileLock(run / ".lock"), pytest.raises(UserError, match="another run is using"):
         jaxconv.fit(tiny_net(), blobs(), LONGER, run)
@@ -169,15 +206,20 @@ def test_newer_formats_are_refused(run):
             use()
 
 
-def test_what_format_1_stored_opens_and_resumes(tmp_path):
+@pytest.mark.parametrize("name", ["run-v1", "run-v2"])
+def test_what_each_format_stored_opens_and_resumes(tmp_path, name):
     """Never regenerate these fixtures: add new ones beside them when a format changes."""
     run, stored = (
-        shutil.copytree(RELEASED / "run-v1", tmp_path / "run"),
-        np.load(RELEASED / "run-v1.npz"),
+        shutil.copytree(RELEASED / name, tmp_path / "run"),
+        np.load(RELEASED / f"{name}.npz"),
     )
     data = stored["images"], stored["labels"]
     classifier = jaxconv.load(run)
     assert_close(classifier.predict(data[0]), stored["probabilities"])
+    assert (
+        len(jaxconv.evaluate(run, data).labels)
+        == json.loads((run / "summary.json").read_text())["count"]
+    )
     config = TrainConfig(**json.loads((run / "config.json").read_text())["asked"] | {"steps": 16})
     assert_close(
         jaxconv.fit(classifier.model, data, config, run).predict(data[0]), stored["after_16"], 1e-4

@@ -79,7 +79,10 @@ def test_early_stopping_keeps_the_best_and_chance_is_said(tmp_path, capsys):
 
 def test_folds_cover_each_image_once(tmp_path):
     summary = jaxconv.cross_validate(LINEAR, blobs(), replace(CONFIG, folds=2), tmp_path)
-    first, second = (set(jaxconv.load(tmp_path / f"fold{k}").trained_on) for k in (1, 2))
+    first, second = (
+        {x.tobytes() for x in jaxconv.load(tmp_path / f"fold{k}").trained_on.fingerprints}
+        for k in (1, 2)
+    )
     assert (len(first), len(second), len(first | second), summary["count"]) == (24, 24, 48, 48)
     assert summary["top1"] == pytest.approx(np.mean(summary["top1_by_fold"]))
 

@@ -1,48 +1,71 @@
 """Recognising a data set from its path. Each reader gives None for what is not its layout."""
 
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from jaxconv.data.dataset import Dataset
-from jaxconv.data.sources import arrays, folders, lists, lmdb, sat6, tables, tfds
+from jaxconv.data.sources import arrays, folders, lists, lmdb, sat6, splits, tables, tfds
 from jaxconv.data.sources.arrays import digits
+from jaxconv.data.sources.naming import split_named_in
 from jaxconv.errors import UserError
+from jaxconv.files import local_path
+from jaxconv.table_options import TableOptions
 
 __all__ = ["Data", "digits", "open_dataset"]
 
 Data = str | Path | Dataset | tuple[Any, Any] | Mapping[str, tuple[Any, Any]]
 """A path, `tfds:NAME`, `(images, labels)`, or such pairs by split."""
 
-_READERS = (
-    arrays.read_npz,
-    arrays.read_idx,
-    sat6.read_mat,
-    sat6.read_csv,
-    tfds.read_folder,
-    lmdb.read_lmdb,
-    lists.read_food101,
-    lists.read_caffe,
-    folders.read_kaggle_imagenet,
-    tables.read_csv,
-    folders.read_class_folders,
-)
 
-
-def open_dataset(data: Data) -> Dataset:
+def open_dataset(data: Data, **table_options: str | None) -> Dataset:
+    """The options are `file_column`, `label_column`, `split_column` and `image_folder`."""
     if isinstance(data, Dataset):
         return data
     if not isinstance(data, str | Path):
         return arrays.from_memory(data if isinstance(data, Mapping) else {"train": data})
     if str(data).startswith("tfds:"):
         return tfds.read_name(str(data).removeprefix("tfds:"))
-    path = Path(data).expanduser()
-    if not path.exists():
+    if not (path := local_path(data)).exists():
         raise UserError(f"{path}: no such file or folder")
-    for reader in _READERS:
-        if dataset := reader(path):
-            return dataset
-    raise UserError(
-        f"{path} is not a data set. Give a folder with a subfolder of images for each class, a CSV "
-        "of file and label, a Caffe list or LMDB, IDX files, an .npz file or tfds:NAME"
+    if not (dataset := _read(path, TableOptions(**table_options))):
+        raise UserError(
+            f"{path} is not a data set. Give a folder with a subfolder of images for each class, a "
+            "CSV of file and label, a Caffe list or LMDB, IDX or CIFAR's binary files, an .npz "
+            "file or tfds:NAME"
+        )
+    return replace(dataset, inputs=(path, *dataset.inputs))
+
+
+def _read(path: Path, options: TableOptions) -> Dataset | None:
+    readers = (
+        arrays.read_npz,
+        arrays.read_idx,
+        arrays.read_cifar,
+        sat6.read_mat,
+        sat6.read_csv,
+        tfds.read_folder,
+        lmdb.read_lmdb,
+        lists.read_food101,
+        partial(lists.read_caffe, image_folder=options.image_folder),
+        folders.read_kaggle_imagenet,
+        partial(tables.read_csv, options=options),
+        partial(_read_top_folder, options=options),
+        partial(splits.read_folders, options=options),
     )
+    return next(filter(None, (reader(path) for reader in readers)), None)
+
+
+def _read_top_folder(path: Path, options: TableOptions) -> Dataset | None:
+    """What an archive leaves: one folder, with the data set inside."""
+    inside = folders.subfolders(path) if path.is_dir() else []
+    if len(inside) != 1 or split_named_in(inside[0].name) in ("val", "test"):
+        return None
+    if not (dataset := _read(inside[0], options)):
+        return None
+    folders.say_left_out(
+        [entry.path for entry in folders.visible(path) if entry.name != inside[0].name]
+    )
+    return dataset

@@ -1,4 +1,4 @@
-"""Data sets that are arrays: in memory, in .npz or IDX files, and the embedded digits."""
+"""Data sets that are arrays: in memory, in .npz, IDX or CIFAR files, and the embedded digits."""
 
 import gzip
 import re
@@ -8,12 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from jaxconv.data.dataset import SPLIT_NAMES, Dataset
+from jaxconv.data.dataset import Dataset
 from jaxconv.data.images import Arrays, Images
+from jaxconv.data.sources.naming import SPLIT_NAMES
+from jaxconv.data.sources.text import read_lines
 from jaxconv.errors import UserError, reading, some
 
 _IDX_NAME = re.compile(r"(.*?(train|t10k|test))-images[-.]idx3-ubyte(\.gz)?")
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
+_CIFAR = {  # the file of class names: the batches of train and test, and a record's label bytes
+    "batches.meta.txt": ("data_batch_*.bin", "test_batch.bin", 1),
+    "fine_label_names.txt": ("train.bin", "test.bin", 2),
+}
 _NPZ_ROLES = {
     **dict.fromkeys(("x", "images", "image", "data"), 0),
     **dict.fromkeys(("y", "labels", "label", "targets"), 1),
@@ -46,11 +52,16 @@ def from_memory(
     return Dataset.from_labels(source, parts, classes)
 
 
-def as_images(values: Any, source: str) -> np.ndarray | list[np.ndarray]:
-    """(N, height, width, bands), or a list of pictures if their sizes differ."""
-    if isinstance(values, Sequence) and len({np.shape(x) for x in values}) > 1:
-        return [as_images([picture], source)[0] for picture in values]
-    images = np.asarray(values)
+def as_images(values: Any, source: str, bands: int = 0) -> np.ndarray | list[np.ndarray]:
+    """(N, height, width, bands), or a list of pictures if their sizes differ or they have masks.
+
+    If the number of `bands` is known, it is certain where they are, and they may come first.
+    """
+    if isinstance(values, Sequence) and (
+        len({np.shape(x) for x in values}) > 1 or any(map(np.ma.isMaskedArray, values))
+    ):
+        return [as_images(np.asanyarray(picture)[None], source, bands)[0] for picture in values]
+    images = values if np.ma.is_masked(values) else np.asarray(values)
     if images.ndim == 3:
         images = images[..., None]
     if images.ndim != 4 or images.dtype.kind not in "buif" or 0 in images.shape[1:]:
@@ -58,12 +69,14 @@ def as_images(values: Any, source: str) -> np.ndarray | list[np.ndarray]:
             f"{source}: images must be numbers of shape (count, height, width[, bands]), "
             f"not {images.dtype} {images.shape}"
         )
-    if (
-        images.shape[1] <= 4 < images.shape[3]
-        or images.shape[1] < images.shape[2] == images.shape[3]
-    ):
+    _, first, middle, last = images.shape
+    stand_ins = {bands, 1, 3} if bands in (1, 3) else {bands}  # grey and colour, for each other
+    if first in stand_ins and last not in stand_ins and last > 4:
+        images = np.moveaxis(images, 1, 3)
+    elif last != bands and (first <= 4 < last or first < middle == last):
         raise UserError(
-            f"{source}: {images.shape} seems to have its bands first: use .transpose(0, 2, 3, 1)"
+            f"{source}: {images.shape} seems to have its bands first, and "
+            + (f"the model reads {bands}" if bands else "needs .transpose(0, 2, 3, 1)")
         )
     if images.dtype == bool:
         return images * np.uint8(255)
@@ -122,6 +135,26 @@ def read_idx(path: Path) -> Dataset | None:
             labels = file.with_name(re.sub("images(.)idx3", r"labels\1idx1", file.name))
             pairs[part] = _read_idx_file(file), _read_idx_file(labels)
     return from_memory(pairs, path) if pairs else None
+
+
+def read_cifar(folder: Path) -> Dataset | None:
+    """The binary version of CIFAR-10 or CIFAR-100: label bytes, then 3 x 32 x 32 pixels."""
+    for names, (train, test, label_bytes) in _CIFAR.items():
+        if (folder / names).is_file() and any(folder.glob(train)):
+            pairs = {}
+            for part, pattern in (("train", train), ("test", test)):
+                batches = [_cifar_rows(x, label_bytes) for x in sorted(folder.glob(pattern))]
+                if batches:
+                    rows = np.concatenate(batches)
+                    planes = rows[:, label_bytes:].reshape(-1, 3, 32, 32)
+                    pairs[part] = np.moveaxis(planes, 1, 3).copy(), rows[:, label_bytes - 1]
+            return from_memory(pairs, folder, [name for _, name in read_lines(folder / names)])
+    return None
+
+
+def _cifar_rows(path: Path, label_bytes: int) -> np.ndarray:
+    with reading(path, "a whole CIFAR batch"):
+        return np.fromfile(path, np.uint8).reshape(-1, label_bytes + 3 * 32 * 32)
 
 
 def _read_idx_file(path: Path) -> np.ndarray:

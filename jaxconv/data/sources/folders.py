@@ -1,49 +1,73 @@
-"""A folder of images for each class, with or without split folders above them."""
+"""Listing folders, and a folder of images for each class."""
 
+import errno
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from jaxconv.console import note
-from jaxconv.data.dataset import SPLIT_NAMES, Dataset, split_named_in
+from jaxconv.data.dataset import Dataset
 from jaxconv.data.decoding import format_of
 from jaxconv.data.images import Files, Images
+from jaxconv.data.sources.naming import is_generic, split_named_in
 from jaxconv.data.sources.text import read_rows
 from jaxconv.errors import UserError, reading, some
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif"),
-    *(".tif", ".tiff", ".heic", ".heif", ".mpo", ".jfif"),
+    *(".tif", ".tiff", ".heic", ".heif", ".mpo", ".jfif", ".ppm", ".pgm", ".pbm", ".pnm"),
 )
 _CLUTTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
+_SIDECARS = (".ovr", ".msk", ".aux.xml")  # GDAL's overviews, masks and statistics
 _EXTRA_BAND = re.compile(r"(.+)_\d+")
 
 
 def visible(folder: Path | str) -> list[os.DirEntry]:
+    """Without clutter, or links that lead in a circle or back up the tree."""
     with reading(folder, "a folder"), os.scandir(folder) as entries:
         shown = [x for x in entries if x.name[0] != "." and x.name.lower() not in _CLUTTER]
-    return sorted(shown, key=lambda entry: entry.name)
+    return sorted((x for x in shown if not (x.is_symlink() and _is_loop(x))), key=lambda x: x.name)
+
+
+def _is_loop(link: os.DirEntry) -> bool:
+    try:
+        is_folder = link.is_dir()
+    except OSError as error:
+        return error.errno == errno.ELOOP
+    above = Path(link).absolute().parents if is_folder else ()
+    return any(Path(link).resolve() in (x, *x.parents) for x in map(Path.resolve, above))
 
 
 def subfolders(folder: Path) -> list[Path]:
     return [Path(entry) for entry in visible(folder) if entry.is_dir()]
 
 
-def image_files(folder: Path, left_out: list[str], above: tuple[Path, ...] = ()) -> Iterator[str]:
+def files_in(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    return [Path(entry) for entry in visible(folder) if entry.name.lower().endswith(suffixes)]
+
+
+def image_files(folder: Path, left_out: list[str], seen: set[Path] | None = None) -> Iterator[str]:
     """The images at any depth, relative to `folder`. Other files are added to `left_out`."""
-    if (real := folder.resolve()) in above:  # a link back up the tree
+    seen = set() if seen is None else seen
+    if (real := folder.resolve()) in seen:  # by another link
         return
+    seen.add(real)
     entries = visible(folder)
     names = {entry.name for entry in entries}
+    # Real folders first, so that files are known by their own names and not a link's.
+    inside = {
+        entry.name: list(image_files(Path(entry), left_out, seen))
+        for entry in sorted(filter(os.DirEntry.is_dir, entries), key=os.DirEntry.is_symlink)
+    }
     for entry in entries:
-        if entry.is_dir():
-            inside = image_files(Path(entry), left_out, (*above, real))
-            yield from (f"{entry.name}/{path}" for path in inside)
+        if entry.name in inside:
+            yield from (f"{entry.name}/{path}" for path in inside[entry.name])
         elif entry.name.lower().endswith(IMAGE_SUFFIXES):
             yield entry.name
-        elif (band := _EXTRA_BAND.fullmatch(entry.name)) and band[1] in names:
+        elif entry.name.lower().endswith(_SIDECARS) or (
+            (band := _EXTRA_BAND.fullmatch(entry.name)) and band[1] in names
+        ):
             continue
         elif entry.is_file() and _starts_as_image(Path(entry)):
             yield entry.name
@@ -57,77 +81,61 @@ def say_left_out(paths: Sequence[str], reason: str = "not images in a class fold
 
 
 def holds_classes(folder: Path) -> bool:
+    """Whether it has class folders, at once or further down, and not just folders of images."""
     folders = subfolders(folder)
-    return len(folders) > 1 or any(map(subfolders, folders))
+    names = [x.name for x in folders if not is_generic(x.name)]
+    splits = {split_named_in(name) for name in names}
+    are_classes = len(names) > 1 and (None in splits or len(splits) == 1)
+    return are_classes or any(map(holds_classes, folders))
 
 
-def _split_folders(folders: list[Path]) -> dict[str, Path]:
-    """By name: `Train`; or, where there are several, `seg_train` and `test_set`."""
-    named = [(SPLIT_NAMES.get(x.name.lower()), x) for x in folders]
-    if not any(part for part, _ in named):
-        named = [(split_named_in(x.name), x) for x in folders]
-        named = named if len({part for part, _ in named if part}) > 1 else []
-    splits: dict[str, Path] = {}
-    for part, folder in named:
-        if part and (inside := subfolders(folder)):
-            if part in splits:
-                raise UserError(f"{splits[part]} and {folder} are both the {part} split: keep one")
-            is_doubled = [x.name for x in inside] == [folder.name] and subfolders(inside[0])
-            splits[part] = inside[0] if is_doubled else folder
-    return splits
-
-
-def read_class_folders(root: Path) -> Dataset | None:
-    if not root.is_dir() or not (folders := subfolders(root)):
-        return None
-    splits = _split_folders(folders)
-    if not splits and len(folders) == 1 and subfolders(folders[0]):  # an archive's own top folder
-        say_left_out([entry.path for entry in visible(root) if not entry.is_dir()])
-        return read_class_folders(folders[0])
-    if not splits and any(SPLIT_NAMES.get(folder.name.lower()) == "train" for folder in folders):
-        raise UserError(f"{root}: the train folder needs a subfolder of images for each class")
-
-    left_out = [
-        x.path
-        for x in visible(root)
-        if splits and not any(y.is_relative_to(x) for y in splits.values())
-    ]
-    parts = {
-        part: _labelled(root, folder, left_out, need_every_class=part == "train")
-        for part, folder in (splits or {"train": root}).items()
-    }
-    say_left_out(left_out)
-    return replace(Dataset.from_labels(root, parts), class_folders=root)
+def check_not_a_class(out: Path, classes: Sequence[str], images: Sequence[Path] = ()) -> None:
+    """Refuse a place among class folders, known by a model's classes or by the images given."""
+    given = [Path(os.path.realpath(path)) for path in images]
+    for root in filter(Path.is_dir, Path(os.path.realpath(out)).parents[:3]):
+        if not os.access(root, os.R_OK):
+            continue
+        folders = [x for x in subfolders(root) if not (x / "results.csv").exists()]
+        by_name = sum(x.name in classes for x in folders) > 1
+        has_given = any(path.is_relative_to(x) for x in folders for path in given)
+        if by_name or (
+            has_given and folders[1:] and all(files_in(x, IMAGE_SUFFIXES) for x in folders)
+        ):
+            raise UserError(
+                f"{out} could be taken for a class of the images in {root}: put --out elsewhere"
+            )
 
 
 def read_kaggle_imagenet(root: Path) -> Dataset | None:
-    """ImageNet with a flat validation folder, whose labels are in LOC_val_solution.csv."""
+    """ImageNet, whose validation labels are in LOC_val_solution.csv."""
     solution = root / "LOC_val_solution.csv"
     if not solution.is_file():
         return None
     root = next(root.glob("ILSVRC/Data/CLS-LOC"), root)
+    left_out: list[str] = []
+    train = class_folders(root, root / "train", left_out, need_every_class=True)
+    say_left_out(left_out)
     if subfolders(root / "val"):  # already sorted into classes
-        return read_class_folders(root)
+        return Dataset.from_labels(
+            root, {"train": train, "val": class_folders(root, root / "val", [], False)}
+        )
     rows = [(line, row) for line, row in read_rows(solution) if row[0] != "ImageId"]
     if bad := [line for line, row in rows if len(row) < 2 or not row[1]]:
         raise UserError(f"{solution}, line {bad[0]}: expected an image id and its class")
     paths = [f"val/{row[0]}.JPEG" for _, row in rows]
-    left_out: list[str] = []
-    train = _labelled(root, root / "train", left_out, need_every_class=True)
-    say_left_out(left_out)
     val = Files(root, paths, (solution, [line for line, _ in rows]))
     labels = [row[1].split()[0] for _, row in rows]
     return Dataset.from_labels(root, {"train": train, "val": (val, labels)})
 
 
-def _labelled(
+def class_folders(
     root: Path, split: Path, left_out: list[str], need_every_class: bool
 ) -> tuple[Images, Sequence[str]]:
     paths, labels = [], []
     left_out += [entry.path for entry in visible(split) if not entry.is_dir()]
     for folder in subfolders(split):
         prefix = folder.relative_to(root).as_posix()
-        found = [f"{prefix}/{path}" for path in image_files(folder, left_out, (split.resolve(),))]
+        found = [f"{prefix}/{path}" for path in image_files(folder, left_out)]
         if not found and need_every_class:
             raise UserError(f"{folder}: this class has no images. Add some, or remove the folder")
         paths += found

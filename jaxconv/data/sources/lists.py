@@ -1,14 +1,15 @@
 """Data sets listed in text files: Caffe's `path label` lists, and Food-101's."""
 
 import re
-import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
 from jaxconv.console import note
-from jaxconv.data.dataset import SPLIT_NAMES, Dataset
+from jaxconv.data.dataset import Dataset
 from jaxconv.data.images import Files, Images
-from jaxconv.data.sources.folders import holds_classes, visible
+from jaxconv.data.sources.folders import files_in, holds_classes
+from jaxconv.data.sources.locating import listed_files
+from jaxconv.data.sources.naming import SPLIT_NAMES, is_generic, split_named_in, words_of
 from jaxconv.data.sources.text import read_lines
 from jaxconv.errors import UserError
 
@@ -20,42 +21,35 @@ def split_files(path: Path, suffixes: tuple[str, ...]) -> dict[str, Path]:
     """The lists in a folder that are named after splits. A train list brings its siblings."""
 
     def part(file: Path) -> str | None:
-        return SPLIT_NAMES.get(file.stem.lower()) if file.suffix.lower() in suffixes else None
+        """Of `train.csv` and `test_labels.csv`, but not of `train_log.csv`."""
+        is_list = file.suffix.lower() in suffixes and is_generic(file.stem)
+        return split_named_in(file.stem) if is_list else None
+
+    def form(file: Path) -> list[str]:
+        return [word for word in words_of(file.stem) if not split_named_in(word)]
 
     if path.is_file() and part(path) != "train":
         return {part(path) or "train": path} if path.suffix.lower() in suffixes else {}
+    files = [x for x in files_in(path if path.is_dir() else path.parent, suffixes) if part(x)]
+    # Beside class folders, only a plain train list is meant as the data set.
+    trains = [path] if path.is_file() else [x for x in files if part(x) == "train"]
+    plain = [x for x in trains if x.stem.lower() in SPLIT_NAMES]
+    if path.is_dir() and files and not plain and holds_classes(path):
+        return {}
+    first = (plain or trains or files)[:1]
     found: dict[str, Path] = {}
-    for file in map(Path, visible(path if path.is_dir() else path.parent)):
-        if name := part(file):
-            if name in found:
-                raise UserError(f"{found[name]} and {file} are both the {name} split: keep one")
-            found[name] = file
-    # Beside class folders, only a train list is meant as the data set.
-    return found if "train" in found or not holds_classes(path) else {}
-
-
-def listed_files(listing: Path, lines: list[int], paths: list[str]) -> Files:
-    """Paths count from the list's folder, or from its subfolder `images` or the list's namesake."""
-    folder = listing.parent
-    roots = [folder, folder / "images", folder / listing.stem]
-    paths = [path.replace("\\", "/") for path in paths]
-    root = max(roots, key=lambda root: sum(_exists(root / path) for path in paths[:20]))
-    return Files(root, [_as_on_disk(root, path) for path in paths], (listing, lines))
-
-
-def _exists(path: Path) -> bool:
-    try:
-        return path.is_file()
-    except OSError:  # such as a name that is too long
-        return False
-
-
-def _as_on_disk(root: Path, path: str) -> str:
-    """macOS stores accents decomposed and editors composed, and they look the same."""
-    if path.isascii():
-        return path
-    spellings = (path, unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path))
-    return next((spelling for spelling in spellings if _exists(root / spelling)), path)
+    for name in dict.fromkeys(map(part, files)):
+        own = [x for x in files if part(x) == name]
+        own = (
+            [x for x in own if form(x) == form(first[0])]
+            if own[1:] or path.is_file() or plain
+            else own
+        )
+        if own[1:]:
+            raise UserError(f"{own[0]} and {own[1]} are both the {name} split: keep one")
+        if name and own:
+            found[name] = own[0]
+    return found
 
 
 def read_class_names(path: Path) -> list[str]:
@@ -75,8 +69,13 @@ def read_class_names(path: Path) -> list[str]:
     return lines
 
 
-def read_caffe(path: Path) -> Dataset | None:
-    if not (listings := split_files(path, (".txt",))):
+def read_caffe(path: Path, image_folder: str | None = None) -> Dataset | None:
+    listings = split_files(path, (".txt",))
+    if not listings or (
+        path.is_dir()
+        and not any(x.stem.lower() in SPLIT_NAMES for x in listings.values())
+        and files_in(path, (".csv",))
+    ):
         return None
     names = next(iter(listings.values())).with_name("cat.txt")
     classes = read_class_names(names) if names.exists() else None
@@ -104,7 +103,9 @@ def read_caffe(path: Path) -> Dataset | None:
             lines.append(number)
             paths.append(match[1])
             labels.append(int(match[2]))
-        parts[part] = listed_files(listing, lines, paths), labels
+        if not lines:
+            raise UserError(f"{listing} is empty")
+        parts[part] = listed_files(listing, part, lines, paths, (), image_folder), labels
     return Dataset.from_labels(path, parts, classes)
 
 

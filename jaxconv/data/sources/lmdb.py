@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from jaxconv.console import progress
-from jaxconv.data.dataset import Dataset, split_named_in
+from jaxconv.data.dataset import Dataset
 from jaxconv.data.images import Records, file_stamp
 from jaxconv.data.sources.folders import subfolders
 from jaxconv.data.sources.lists import read_class_names
+from jaxconv.data.sources.naming import split_named_in
 from jaxconv.errors import UserError, needs_extra, reading
 
 _OPEN: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()

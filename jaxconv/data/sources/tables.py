@@ -1,106 +1,96 @@
-"""A CSV of file and label, with an optional column that names the split."""
+"""CSV files with a row for each image."""
 
-import re
 import sys
-from collections.abc import Iterator
-from itertools import chain, islice
+from collections import defaultdict
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from jaxconv.console import note
-from jaxconv.data.dataset import SPLIT_NAMES, Dataset
-from jaxconv.data.sources.folders import IMAGE_SUFFIXES, holds_classes, visible
-from jaxconv.data.sources.lists import Parts, listed_files, split_files
-from jaxconv.data.sources.text import read_rows
-from jaxconv.errors import UserError
+from jaxconv.data.dataset import Dataset
+from jaxconv.data.sources.columns import columns_of
+from jaxconv.data.sources.folders import files_in, holds_classes
+from jaxconv.data.sources.lists import Parts, split_files
+from jaxconv.data.sources.locating import listed_files
+from jaxconv.data.sources.naming import words_of
+from jaxconv.errors import UserError, some
+from jaxconv.table_options import TableOptions
 
-_SUFFIXES = (".csv", ".tsv")
-_HEADINGS = {
-    "file": re.compile(r"(image|img|file|photo)s?(name|path|file)?|path"),
-    "label": re.compile(r"(label|class|category|target)s?(name)?"),
-    "split": re.compile(r"split|set|subset"),
-}
-Row = tuple[int, list[str]]
+SUFFIXES = (".csv", ".tsv")
+_NOT_LABELS = {"submission", "predictions", "results"}
 
 
-def read_csv(path: Path) -> Dataset | None:
-    tables = split_files(path, _SUFFIXES)
-    if not tables and path.is_dir() and not holds_classes(path):
-        found = [Path(x) for x in visible(path) if x.name.lower().endswith(_SUFFIXES)]
-        tables = {"train": found[0]} if len(found) == 1 else {}
-    if not tables:
-        return None
+@dataclass
+class _Rows:
+    """`others` holds the columns that could name each image's folder."""
+
+    lines: list[int] = field(default_factory=list)
+    paths: list[str] = field(default_factory=list)
+    labels: list[str] = field(default_factory=list)
+    others: dict[int, list[str]] = field(default_factory=lambda: defaultdict(list))
+
+
+def read_csv(path: Path, options: TableOptions) -> Dataset | None:
+    tables = split_files(path, SUFFIXES)
+    if "train" not in tables and path.is_dir() and not holds_classes(path):
+        found = [x for x in labelling_tables(path) if x not in tables.values()]
+        if len(found) > 1:
+            raise UserError(
+                f"{path} holds several tables ({some([x.name for x in found])}): give one"
+            )
+        tables = {"train": found[0], **tables} if found else tables
     parts: Parts = {}
     for default, table in tables.items():
-        if default == "test" and len(tables) > 1 and _has_no_labels(table):
-            note(f"Left out {table}: it has no labels")
-            continue
-        for part, (lines, paths, labels) in _read(table, default).items():
+        for part, examples in read_table(table, default, options, len(tables) > 1).items():
             if part in parts:
-                raise UserError(
-                    f"{table}, line {lines[0]}: another file lists the {part} split too"
-                )
-            parts[part] = listed_files(table, lines, paths), labels
-    return Dataset.from_labels(path, parts)
+                raise UserError(f"{table}: another file lists the {part} split too")
+            parts[part] = examples
+    return Dataset.from_labels(path, parts) if tables else None
 
 
-def _has_no_labels(table: Path) -> bool:
-    return not any(any(row[1:]) for _, row in islice(read_rows(table), 1, None))
+def labelling_tables(folder: Path, suffixes: tuple[str, ...] = SUFFIXES) -> list[Path]:
+    return [x for x in files_in(folder, suffixes) if not _NOT_LABELS & {*words_of(x.stem)}]
 
 
-def _read(table: Path, default: str) -> dict[str, tuple[list, list, list]]:
-    columns, rows = _columns(table)
-    parts: dict[str, tuple[list, list, list]] = {}
+def read_table(
+    table: Path, default: str, options: TableOptions, has_siblings: bool = False
+) -> Parts:
+    """`default` is the split of its rows, unless a column says otherwise."""
+    columns, rows = columns_of(table, options, may_lack_labels=has_siblings and default == "test")
+    width, parts = len(columns.headings), defaultdict[str, _Rows](_Rows)
+    # Wide tables are of features or one-hot, and name no folders.
+    others = [i for i in range(width) if i != columns.file] if width < 12 else columns.labels[:1]
     for line, row in rows:
-        cells = {role: row[place] if place < len(row) else "" for role, place in columns.items()}
-        if empty := [role for role in ("file", "label") if not cells[role]]:
-            raise UserError(f"{table}, line {line}: the {empty[0]} is missing")
-        if "\n" in cells["file"] + cells["label"]:
-            raise UserError(
-                f"{table}, line {line}: a name runs over several lines. Is a quote not closed?"
-            )
-        if any(row[columns["end"] :]):
-            raise UserError(
-                f"{table}, line {line}: too many cells. Quote names that hold a separator"
-            )
-        if not (part := SPLIT_NAMES.get(cells.get("split", default).lower())):
-            raise UserError(f"{table}, line {line}: {cells['split']!r} is not train, val or test")
-        lines, paths, labels = parts.setdefault(part, ([], [], []))
-        lines.append(line)
-        paths.append(cells["file"])
-        labels.append(sys.intern(cells["label"]))
-    return parts
+        try:
+            if any(row[width:]):
+                raise ValueError("too many cells. Quote names that hold a separator")
+            row += [""] * (width - len(row))
+            path, label = row[columns.file], columns.label_in(row)
+            if not path:
+                raise ValueError("the file is missing")
+            if "\n" in path + label:
+                raise ValueError("a name runs over several lines. Is a quote not closed?")
+            part = parts[columns.split_in(row, default)]
+        except ValueError as error:
+            raise UserError(f"{table}, line {line}: {error}") from None
+        part.lines.append(line)
+        part.paths.append(path)
+        part.labels.append(sys.intern(label))
+        for place in others:
+            part.others[place].append(sys.intern(row[place]))
 
-
-def _columns(table: Path) -> tuple[dict[str, int], Iterator[Row]]:
-    """Where the file, the label and the split are, and the rows below any title and header."""
-    rows = read_rows(table)
-    top = list(islice(rows, 20))
-    for place, (line, row) in enumerate(top):
-        files = [i for i, cell in enumerate(row) if cell.lower().endswith(IMAGE_SUFFIXES)]
-        if files:
-            if place and len(top[place - 1][1]) == len(row) and "." in top[place - 1][1][files[0]]:
-                raise UserError(
-                    f"{table}, line {top[place - 1][0]}: is this a title or an image? "
-                    "Add a header row `file,label`"
-                )
-            filled = [i for i, cell in enumerate(row) if cell]
-            if len(filled) != 2:
-                raise UserError(
-                    f"{table}, line {line}: expected a file and a label, or a header row that "
-                    "names the columns `file` and `label`"
-                )
-            label = filled[filled[0] == files[0]]
-            return {"file": files[0], "label": label, "end": filled[1] + 1}, chain(
-                top[place:], rows
+    if "test" in parts and not any(parts["test"].labels) and (has_siblings or len(parts) > 1):
+        note(f"Left out the test images of {table}: they have no labels")
+        del parts["test"]
+    for found in parts.values():
+        if "" in found.labels:
+            cure = "" if any(found.labels) else ". Choose its column with --label-column"
+            raise UserError(
+                f"{table}, line {found.lines[found.labels.index('')]}: the label is missing{cure}"
             )
-        words = [re.sub(r"[\W_]", "", cell.lower()) for cell in row]
-        named = {
-            role: [i for i, word in enumerate(words) if heading.fullmatch(word)]
-            for role, heading in _HEADINGS.items()
-        }
-        if named["file"] and named["label"]:
-            if twice := [role for role, places in named.items() if len(places) > 1]:
-                raise UserError(f"{table}, line {line}: two columns could be the {twice[0]}")
-            columns = {role: places[0] for role, places in named.items() if places}
-            return columns | {"end": len(row)}, chain(top[place + 1 :], rows)
-    raise UserError(f"{table}, line 1: expected a header row with the columns `file` and `label`")
+    return {
+        name: (
+            listed_files(table, name, x.lines, x.paths, [*x.others.values()], options.image_folder),
+            x.labels,
+        )
+        for name, x in parts.items()
+    }

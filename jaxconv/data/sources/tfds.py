@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from jaxconv.console import note, progress
-from jaxconv.data.dataset import SPLIT_NAMES, Dataset
+from jaxconv.data.dataset import Dataset
 from jaxconv.data.images import Records, file_stamp
 from jaxconv.data.sources.lists import Parts
+from jaxconv.data.sources.naming import SPLIT_NAMES
 from jaxconv.errors import UserError, reading
 
 

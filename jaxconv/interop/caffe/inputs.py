@@ -12,6 +12,7 @@ from jaxconv.data.bands import Bands
 from jaxconv.data.canvas import Canvas
 from jaxconv.data.preprocessing import Preprocessing
 from jaxconv.errors import UserError, reading
+from jaxconv.files import local_path
 from jaxconv.interop.caffe.messages import array_of, kind_of, layers_of, parse_binary
 from jaxconv.models.layers import Shape
 from jaxconv.schema.caffe import Blob
@@ -70,7 +71,7 @@ def _mean(
     if given is not None:
         with suppress(ValueError):
             return np.array(str(given).split(","), np.float32)
-        return _read_mean(Path(given))
+        return _read_mean(local_path(given))
     if "mean_value" in settings:
         return np.array(settings["mean_value"], np.float32)
     if name := settings.get("mean_file"):

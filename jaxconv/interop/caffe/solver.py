@@ -5,6 +5,7 @@ from typing import Any
 
 from jaxconv.console import note
 from jaxconv.errors import UserError
+from jaxconv.files import local_path
 from jaxconv.interop.caffe import inputs, messages
 from jaxconv.schema.caffe import Net, Solver
 
@@ -15,7 +16,7 @@ _SCHEDULES = {"fixed": "constant", "multistep": "step"} | {
 
 def solver_settings(path: str | Path) -> dict[str, Any]:
     """Fields of `TrainConfig`. The batch size and mirroring come from the net that it names."""
-    path = Path(path)
+    path = local_path(path)
     solver = messages.parse_text(path, Solver())
     kind = (
         ["SGD", "Nesterov", "other"][min(solver.solver_type, 2)]

@@ -9,6 +9,7 @@ import numpy as np
 from jaxconv.classifier import Classifier
 from jaxconv.data.sources.lists import read_class_names
 from jaxconv.errors import UserError, reading
+from jaxconv.files import local_path
 from jaxconv.interop.arrays import default_classes, finite, kernel_from_channels_first
 from jaxconv.interop.caffe import inputs, messages
 from jaxconv.interop.caffe.network import table_of
@@ -35,7 +36,7 @@ def load(
         labels: a text file with a class name on each line.
         fallback: the network, if there is no prototxt and the file holds only weights.
     """
-    weights, source = Path(caffemodel), Path(prototxt or caffemodel)
+    weights, source = local_path(caffemodel), local_path(prototxt or caffemodel)
     net = messages.parse_net(source) if prototxt else None
     snapshot = messages.parse_binary(weights, Net, "a whole caffemodel")
     with reading(weights, "a caffemodel"):
@@ -66,7 +67,7 @@ def load(
         count = table.output_shape(model.layers, shape)[0]
         imagenet = count == 1000 and shape[2] == 3 and shape[0] >= 224
         preprocessing = inputs.preprocessing_for(shape, settings, mean, source, imagenet)
-    classes = read_class_names(Path(labels)) if labels else default_classes(count, imagenet)
+    classes = read_class_names(local_path(labels)) if labels else default_classes(count, imagenet)
     if len(classes) != count:
         raise UserError(f"{labels} names {len(classes)} classes, and the network has {count}")
     return Classifier(model, {"params": params}, preprocessing, classes)

@@ -1,1 +1,0 @@
-"""The published studies, each a short module to run with `python -m`."""
