@@ -10,6 +10,7 @@ class TableOptions:
     file_column: str | None = None
     """The heading of the images' names."""
     label_column: str | None = None
+    """The heading of the labels, or those of one-hot columns: cat,dog."""
     split_column: str | None = None
     """The heading of train, val and test; `none` to read no split."""
     image_folder: str | None = None

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from math import prod
 from typing import Any, Literal
 
@@ -121,6 +122,7 @@ class Canvas:
         return chosen if chosen.any() else None
 
 
+@cache
 def depth_of(dtype: np.dtype) -> str:
     return dtype.name if dtype.name in ("uint8", "uint16", "int16") else "float32"
 

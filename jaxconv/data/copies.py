@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from jaxconv.data.fingerprints import are_copies
+from jaxconv.data.fingerprints import allowances, are_copies, sketches
 
 _ROUNDS, _NEIGHBOURS = 16, 4
-_MOST_DIFFERING_BITS = 18  # of 64; copies are at most 24 degrees apart, which makes 9 on average
-_PAIRS_AT_ONCE = 1 << 16
+_PLANES = 48
+_PAIRS_AT_ONCE = 1 << 13  # which fit the processor's cache
 
 
 def picture_numbers(records: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -19,9 +19,8 @@ def picture_numbers(records: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray
     pairs = _copied_pairs(fingerprints)
     numbers = _connected(len(records), [equal, pairs])
     distinct = np.unique(records["digest"], return_index=True)[1]
-    groups, sizes = np.unique([numbers[distinct], labels[distinct]], return_counts=True, axis=1)
-    class_sizes = np.bincount(labels[distinct])[groups[1]]
-    crowds = groups[0, (sizes > 1) & (2 * sizes > class_sizes)]
+    groups, classes, sizes = _combinations(numbers[distinct], labels[distinct])
+    crowds = groups[(sizes > 1) & (2 * sizes > np.bincount(labels[distinct])[classes])]
     if len(crowds):
         fingerprints["is_look_alike"] = np.isin(numbers, crowds)
         numbers = _connected(len(records), [equal, _confirmed(fingerprints, pairs)])
@@ -43,37 +42,59 @@ def among(fingerprints: np.ndarray, known: np.ndarray) -> np.ndarray:
 
 def groups_that_differ(numbers: np.ndarray, values: np.ndarray) -> list[np.ndarray]:
     """The indices of each picture's copies, where those do not all have the same value."""
-    pictures, counts = np.unique(np.unique([numbers, values], axis=1)[0], return_counts=True)
+    pictures, counts = np.unique(_combinations(numbers, values)[0], return_counts=True)
     members = np.flatnonzero(np.isin(numbers, pictures[counts > 1]))
     members = members[np.argsort(numbers[members], kind="stable")]
     return np.split(members, np.flatnonzero(np.diff(numbers[members])) + 1) if len(members) else []
+
+
+def _combinations(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The two values of each pair that occurs, and how often it does."""
+    codes, counts = np.unique(first.astype(np.int64) << 32 | second, return_counts=True)
+    return codes >> 32, codes % (1 << 32), counts
 
 
 def _copied_pairs(fingerprints: np.ndarray) -> np.ndarray:
     """(2, pairs). Sorted by their sides of random planes, copies often end up as neighbours."""
     as_bytes = np.ascontiguousarray(fingerprints).view(f"V{fingerprints.itemsize}")
     _, distinct, inverse = np.unique(as_bytes, return_index=True, return_inverse=True)
-    directions = fingerprints["direction"][distinct].astype(np.float32)
-    random = np.random.RandomState(0)
-
-    def sides() -> np.ndarray:
-        planes = random.standard_normal((directions.shape[1], 64)).astype(np.float32)
-        parts = np.array_split(directions, len(directions) // _PAIRS_AT_ONCE + 1)
-        return np.concatenate([np.packbits(x @ planes > 0).view(">u8") for x in parts], dtype="u8")
-
-    signature, codes = sides(), [np.empty(0, int)]
+    count, random, codes = len(distinct), np.random.RandomState(0), [np.empty(0, int)]
+    points, limits = sketches(fingerprints[distinct]), allowances(fingerprints[distinct])
+    sizes = np.ascontiguousarray(fingerprints["size"][distinct]).view(np.uint32)[:, 0]
     for _ in range(_ROUNDS):
-        order = np.argsort(sides(), kind="stable")
-        ordered = signature[order]
-        for gap in range(1, _NEIGHBOURS + 1):
-            close = np.bitwise_count(ordered[gap:] ^ ordered[:-gap]) <= _MOST_DIFFERING_BITS
-            first, second = order[:-gap][close], order[gap:][close]
-            contrasts = fingerprints["contrast"][distinct[[first, second]]]
-            alike = contrasts.min(0) >= 0.6 * contrasts.max(0)
-            codes.append(first[alike] * len(distinct) + second[alike])
-    pairs = distinct[np.array(np.divmod(np.unique(np.concatenate(codes)), len(distinct)))]
+        order = _by_sides(points, random.standard_normal((points.shape[1], _PLANES)))
+        for start in range(0, count, _PAIRS_AT_ONCE):
+            rows = order[start : start + _PAIRS_AT_ONCE + _NEIGHBOURS]
+            first, second = rows[_close_neighbours(points[rows], limits[:, rows], sizes[rows])]
+            codes.append(np.minimum(first, second) * count + np.maximum(first, second))
+    pairs = distinct[np.array(np.divmod(np.unique(np.concatenate(codes)), count))]
     equal = np.array([np.arange(len(inverse)), distinct[inverse]])
     return np.concatenate([equal[:, equal[0] != equal[1]], _confirmed(fingerprints, pairs)], 1)
+
+
+def _by_sides(points: np.ndarray, planes: np.ndarray) -> np.ndarray:
+    """The points' order. Each key ends with the point's number, which settles ties."""
+    keys, bits = np.zeros((len(points), 8), np.uint8), len(points).bit_length()
+    for start in range(0, len(points), _PAIRS_AT_ONCE):
+        rows = slice(start, start + _PAIRS_AT_ONCE)
+        keys[rows, : _PLANES // 8] = np.packbits(
+            points[rows] @ planes.astype(np.float32) > 0
+        ).reshape(-1, _PLANES // 8)
+    numbered = keys.view(">u8")[:, 0] >> bits << bits | np.arange(len(points), dtype=np.uint64)
+    return (np.sort(numbered) % (1 << bits)).astype(int)
+
+
+def _close_neighbours(points: np.ndarray, limits: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """(2, pairs) of places. It is a quick first look, which lets every copy pass."""
+    squares, pairs = np.vecdot(points, points), []
+    for gap in range(1, _NEIGHBOURS + 1):
+        apart = squares[gap:] + squares[:-gap] - 2 * np.vecdot(points[gap:], points[:-gap])
+        limit = np.where(
+            sizes[gap:] == sizes[:-gap], *np.maximum(limits[:, gap:], limits[:, :-gap])
+        )
+        close = np.flatnonzero(apart <= 1.01 * limit**2)
+        pairs.append([close, close + gap])
+    return np.concatenate(pairs, 1)
 
 
 def _confirmed(fingerprints: np.ndarray, pairs: np.ndarray) -> np.ndarray:

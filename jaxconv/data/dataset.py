@@ -111,8 +111,11 @@ def _has_one_label(labels: Sequence | np.ndarray) -> bool:
 def _warn_of_lookalikes(classes: Sequence[str]) -> None:
     first: dict[str, str] = {}
     for name in classes:
-        plain = unicodedata.normalize("NFKC", name).casefold().strip(" .,;")
-        if len(plain) > 1 and (other := first.setdefault(plain, name)) != name:
+        plain = re.sub(r"\x1b\[[\d;]*m|[\0-\x1f\u200b\ufeff]|(?<=\d)\.0+$", "", name)
+        plain = unicodedata.normalize("NFKC", plain).casefold().strip(" .,;")
+        if (len(plain) > 1 or plain.isdecimal()) and (
+            other := first.setdefault(plain, name)
+        ) != name:
             note(
                 f"{other!r} and {name!r} are taken as two classes: spell them alike if they are one"
             )

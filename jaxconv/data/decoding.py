@@ -192,12 +192,16 @@ def _decode_tiff(file: BinaryIO, hints: Hints) -> Picture | None:
         series = tiff.series[0]
         page = series.keyframe
         _check_size(page.imagelength * page.imagewidth)
-        if page.photometric not in (0, 1, 2) or page.bitspersample < 8:
+        is_jpeg_colour = page.photometric == 6 and page.compression == 7  # tifffile makes it RGB
+        is_geographic = any(code in page.tags for code in _GEO_TAGS)
+        if (
+            not (page.photometric in (0, 1, 2) or (is_jpeg_colour and is_geographic))
+            or page.bitspersample < 8
+        ):
             return None
         pixels, axes = series.asarray(maxworkers=1), series.axes
         nodata = page.tags.valueof("GDAL_NODATA")
         orientation = page.tags.valueof("Orientation", 1)
-        is_geographic = any(code in page.tags for code in _GEO_TAGS)
         # GDAL puts a mask right after the image, or after its overviews.
         masks = (x.aspage() for x in islice(tiff.pages, 1, 16 if axes[0] in "YS" else 1))
         mask = next(

@@ -5,15 +5,16 @@ colour. It is taken of the whole picture, so it holds for any input size and cho
 """
 
 from collections import defaultdict
-from functools import cache, lru_cache
+from functools import cache, lru_cache, reduce
 
 import numpy as np
 
 from jaxconv.data.decoding import Picture
 
 _FREQUENCIES, _DIMENSIONS = 12, 40
-_LEAST_ROWS, _MOST_SIDE = 64, 2048  # to which a picture is averaged, and before that thinned out
+_LEAST_ROWS, _MOST_SIDE = 48, 2048  # to which a picture is averaged, and before that thinned out
 _SMALL_VALUES = 1 << 16
+_ROUNDING = 0.02  # of a sketch's length, from storing its direction in bytes
 FINGERPRINT = np.dtype([
     ("direction", "i1", _DIMENSIONS),
     ("contrast", "<f4"),  # the projection's length: 0 for a blank picture
@@ -63,24 +64,26 @@ def fingerprints_of(pixels: np.ndarray, extent: tuple[float, ...] = ()) -> np.nd
     """Of (count, height, width, bands) pictures that miss nothing. `extent` is in pixels."""
     count, height, width, bands = pixels.shape
     extent, together = extent or (height, width), max(height // _LEAST_ROWS, 1)
-    lines, whole = pixels.reshape(count, height, -1), height - height % together
-    exact = np.uint16 if pixels.dtype == np.uint8 and together < 256 else np.float64
-    sums = lines[:, :whole].reshape(count, -1, together, width * bands).sum(2, exact)
-    # In float64, so that no machine's rounding changes a fingerprint, and with it a run's holdout.
-    rows = np.concatenate([sums, lines[:, whole:]], 1, dtype=np.float64)
-    down = (_waves(height, extent[0], together) @ rows).reshape(count, _FREQUENCIES, width, bands)
-    spectrum = _waves(width, extent[1], 1) @ down  # (count, down, across, bands)
-    sketch = spectrum.mean(3).reshape(count, -1) @ _projection()
+    whole, is_8_bit = height - height % together, pixels.dtype == np.uint8
+    # Exact, or in float64: no machine's rounding may change a fingerprint, and so a run's holdout.
+    kind = np.uint16 if is_8_bit and together * bands < 256 else np.float64
+    sums = [pixels[:, :whole].reshape(count, -1, together, width, bands).sum(2, kind)]
+    sums += [pixels[:, whole:].sum(1, kind, keepdims=True)] if whole < height else []
+    rows = np.concatenate(sums, 1)
+    grey = reduce(np.add, np.moveaxis(rows, 3, 0)).astype(np.float64)
+    spectrum = _waves(height, extent[0], together) @ grey @ _waves(width, extent[1], 1).T / bands
+    means = np.ones(width) @ rows.sum(1, np.uint32 if is_8_bit else np.float64) / (height * width)
+    sketch = spectrum.reshape(count, -1) @ _projection()
 
     found, first_three = np.zeros(count, FINGERPRINT), np.arange(3) % bands
     peak = np.abs(sketch).max(1, keepdims=True).clip(1e-30)
     found["direction"] = np.round(127 * (sketch / peak))
     found["contrast"], found["colour"] = (
         np.linalg.norm(sketch, axis=1),
-        spectrum[:, 0, 0, first_three],
+        means[:, first_three],
     )
-    found["size"], found["is_8_bit"] = np.minimum((height, width), 65535), pixels.dtype == np.uint8
-    for i in np.flatnonzero(found["contrast"] <= 1e-3 * np.abs(spectrum[:, 0, 0]).max(1)):
+    found["size"], found["is_8_bit"] = np.minimum((height, width), 65535), is_8_bit
+    for i in np.flatnonzero(found["contrast"] <= 1e-3 * np.abs(means).max(1)):
         if (pixels[i] == pixels[i, :1, :1]).all():
             found["direction"][i] = found["contrast"][i] = 0
             found["colour"][i] = pixels[i, 0, 0, first_three]
@@ -88,39 +91,49 @@ def fingerprints_of(pixels: np.ndarray, extent: tuple[float, ...] = ()) -> np.nd
 
 
 def are_copies(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """For pairs of fingerprints. The allowances lie between what copies and strangers differ by.
-
-    They were measured on photos, satellite patches, rendered bricks and handwritten digits.
-    """
-    distance = np.linalg.norm(_sketch(a) - _sketch(b), axis=1)
+    """For pairs of fingerprints."""
+    distance = np.linalg.norm(sketches(a) - sketches(b), axis=1)
     contrast = np.maximum(a["contrast"], b["contrast"])
     tint = np.abs(a["colour"] - b["colour"]).max(1)
     brightness = np.abs(a["colour"]).max(1)
-    is_equal = (distance <= 0.02 * contrast) & (tint <= 1e-5 * (brightness + contrast))
+    is_equal = (distance <= _ROUNDING * contrast) & (tint <= 1e-5 * (brightness + contrast))
     is_equal &= np.abs(a["contrast"] - b["contrast"]) <= 1e-4 * contrast + 1e-6 * brightness
 
-    side, is_8_bit = np.minimum(a["size"], b["size"]).min(1), a["is_8_bit"] & b["is_8_bit"]
-    # Digits and renderings lie close together, and have strong contrast. Faint pictures do not.
-    noise = np.interp(contrast, (45, 60), (450, 260)) / side
-    by_saving = np.where(is_8_bit, np.maximum(noise, 2.5), 0.01 * contrast)
-    by_resizing = (a["size"] != b["size"]).any(1) * (0.05 + 2.5 / side) * contrast
-    # Plain patches are within the noise of each other, but their faint patterns do not agree.
-    is_near = distance < np.minimum(by_saving + by_resizing, 0.4 * contrast)
-    is_near &= tint <= np.where(is_8_bit, 4, 0.02 * brightness + 0.01 * contrast)
+    if_saved, if_resized = np.maximum(allowances(a), allowances(b))
+    is_near = distance < np.where((a["size"] == b["size"]).all(1), if_saved, if_resized)
+    is_near &= tint <= np.where(
+        a["is_8_bit"] & b["is_8_bit"], 4, 0.02 * brightness + 0.01 * contrast
+    )
     return is_equal | is_near & ~(a["is_look_alike"] | b["is_look_alike"])  # type: ignore[no-any-return]
 
 
-def _sketch(fingerprints: np.ndarray) -> np.ndarray:
+def allowances(fingerprints: np.ndarray) -> np.ndarray:
+    """(2, pictures): how far the sketch of a copy may be, if it has the same size or another.
+
+    The numbers lie between what copies and what strangers differ by, as measured on photos,
+    satellite patches, rendered bricks and handwritten digits.
+    """
+    contrast, side = fingerprints["contrast"], fingerprints["size"].min(1)
+    # Digits and renderings lie close together, and have strong contrast. Faint pictures do not.
+    noise = np.maximum(np.interp(contrast, (45, 60), (450, 260)) / side, 2.5)
+    by_saving = np.where(fingerprints["is_8_bit"], noise, 0).clip(_ROUNDING * contrast)
+    by_resizing = (0.05 + 2.5 / side) * contrast
+    # Plain patches are within the noise of each other, but their faint patterns do not agree.
+    return np.minimum([by_saving, by_saving + by_resizing], 0.4 * contrast, dtype=np.float32)
+
+
+def sketches(fingerprints: np.ndarray) -> np.ndarray:
     direction = fingerprints["direction"].astype(np.float32)
-    length = np.linalg.norm(direction, axis=1).clip(1)
-    return direction * (fingerprints["contrast"] / length)[:, None]  # type: ignore[no-any-return]
+    direction *= (fingerprints["contrast"] / np.sqrt(np.vecdot(direction, direction)).clip(1))[
+        :, None
+    ]
+    return direction
 
 
 @lru_cache(1024)
 def _waves(length: int, extent: float, together: int) -> np.ndarray:
-    """Cosines over a picture's side, as weights for sums of `together` pixels and for the rest."""
-    whole = length - length % together
-    edges = np.concatenate([np.arange(0, whole, together), np.arange(whole, length + 1)])
+    """Cosines over a picture's side, as weights for the sums of `together` pixels."""
+    edges = np.append(np.arange(0, length, together), length)
     shares = np.minimum(edges / extent, 1)
     widths, centres = np.diff(shares), (shares[1:] + shares[:-1]) / 2
     waves = np.cos(np.pi * np.outer(np.arange(_FREQUENCIES), centres))

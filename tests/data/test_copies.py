@@ -79,12 +79,12 @@ def test_pairs_that_are_compared_grow_as_the_images_do(monkeypatch):
 
 
 def test_stored_fingerprints_stay_valid():
-    found = fingerprint_of(Picture((np.indices((30, 50, 3)).prod(0) % 251).astype(np.uint8)))
+    found = fingerprint_of(Picture((np.indices((130, 50, 3)).prod(0) % 251).astype(np.uint8)))
     assert (found["direction"][:6].tolist(), FINGERPRINT.itemsize) == (
-        [-61, -23, 5, -82, 27, 67],
+        [2, 45, -34, -31, -46, 27],
         62,
     )
-    assert found["contrast"] == pytest.approx(95.4425, rel=1e-5)
+    assert found["contrast"] == pytest.approx(58.4652, rel=1e-5)
 
 
 @pytest.mark.parametrize("name", ["eurosat-rgb", "food10"])

@@ -178,6 +178,13 @@ def test_ordinary_layouts_open(tmp_path, images, tables, expected):
             {"split_column": "none"},
             "train 3",
         ),
+        (
+            "a/{i}.png",
+            ["file,ant,bee,cat,note", "{i}.png,{hot},x"],
+            "--label-column",
+            {"label_column": "ant,bee,cat"},
+            "train 3",
+        ),
     ],
 )
 def test_an_ambiguous_table_names_the_flag_that_settles_it(

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
 
@@ -26,10 +27,7 @@ _HEADINGS = {
     ),
     "split": (r"(data)?(split|set|subset|partition)(name)?",),
 }
-_TRUTHS = {
-    **dict.fromkeys(("1", "1.0", "1,0", "true", "yes"), True),
-    **dict.fromkeys(("0", "0.0", "0,0", "false", "no"), False),
-}
+_TRUTH_WORDS = {"true": True, "yes": True, "false": False, "no": False}
 _OTHER_SPLIT_NAMES = {"dev": "val", "eval": "val", "publictest": "val", "privatetest": "test"}
 _LOOKED_AT, _MOST_TITLE_ROWS = 500, 20
 _CHOOSE = "Choose with --file-column, --label-column and --split-column"
@@ -54,7 +52,7 @@ class Columns:
         """Empty if the row has none."""
         if len(self.labels) < 2:
             return row[self.labels[0]] if self.labels else ""
-        truths = [_TRUTHS.get(row[place].lower() or "0") for place in self.labels]
+        truths = [_truth(row[place] or "0") for place in self.labels]
         if None in truths or sum(map(bool, truths)) > 1:
             raise ValueError("an image needs one label: a 1 in one class's column, and else 0")
         return self.headings[self.labels[truths.index(True)]] if any(truths) else ""
@@ -63,7 +61,7 @@ class Columns:
         if self.split is None:
             return default
         cell = row[self.split]
-        if self.marked and (is_marked := _TRUTHS.get(cell.lower())) is not None:
+        if self.marked and (is_marked := _truth(cell)) is not None:
             return self.marked if is_marked else "test" if self.marked == "train" else "train"
         if not (part := _split_called(cell)):
             raise ValueError(
@@ -142,11 +140,12 @@ def _choose(
     file = take("file", options.file_column, by_heading or images)
     if file is None:
         raise ValueError("no column names image files")
-    label = take("label", options.label_column, _without_numbering(headed("label"), values))
+    given = options.label_column
+    named_labels = given.split(",") if given and _plain(given) not in words else [given]
+    likely = _without_numbering(headed("label"), values)
+    labels = [i for name in named_labels if (i := take("label", name, likely)) is not None]
 
-    switches = {
-        i: part for i in free if (part := _switch_for(headings[i], values[i], label is None))
-    }
+    switches = {i: part for i in free if (part := _switch_for(headings[i], values[i], not labels))}
     named = [i for i in free if values[i] and all(map(_split_called, values[i]))]
     splits = named or [*switches] or headed("split")
     if options.split_column == "none":
@@ -156,12 +155,12 @@ def _choose(
     marked = None if split is None else switches.get(split)
     if options.split_column and split is not None and split not in named:
         marked = split_named_in(headings[split]) or "val"
-    if label is not None:
-        return Columns(headings, file, [label], split, marked)
+    if labels:
+        return Columns(headings, file, labels, split, marked)
 
     # An index that pandas wrote has no heading, and an id is no class.
     others = [i for i in free if values[i] and words[i] not in ("", "id", "index", "unnamed0")]
-    binary = [i for i in others if all(value.lower() in _TRUTHS for value in values[i])]
+    binary = [i for i in others if 2 * [*map(_truth, values[i])].count(None) < len(values[i])]
     if has_header and len(others) > 1 and binary == others:
         return Columns(headings, file, others, split, marked)
     if may_lack_labels and has_header and (options.label_column or len(others) > 1):
@@ -189,10 +188,19 @@ def _switch_for(heading: str, values: list[str], may_be_a_class: bool) -> str | 
     says_so = words_of(heading)[:1] == ["is"] or (
         heading.lower() in SPLIT_NAMES and not may_be_a_class
     )
-    is_binary = values and all(value.lower() in _TRUTHS for value in values)
+    is_binary = values and None not in map(_truth, values)
     return split_named_in(heading) if says_so and is_binary else None
 
 
+@lru_cache(64)
+def _truth(cell: str) -> bool | None:
+    try:
+        return {1.0: True, 0.0: False}.get(float(cell.replace(",", ".")))
+    except ValueError:
+        return _TRUTH_WORDS.get(cell.lower())
+
+
+@lru_cache(64)
 def _split_called(cell: str) -> str | None:
     word = _plain(cell)
     return SPLIT_NAMES.get(word.removesuffix("set")) or _OTHER_SPLIT_NAMES.get(word)
