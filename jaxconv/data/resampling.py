@@ -1,4 +1,4 @@
-"""Pillow's bilinear resizing of 8-bit colour, bit for bit, in a third of the time.
+"""Pillow's bilinear resizing of 8-bit colour, bit for bit, in a quarter of the time.
 
 Only the rows and columns that are kept are computed. The bits matter: runs and models know their
 images by digests of the resized pixels.
@@ -23,7 +23,9 @@ def resize_part(
     flat = np.ascontiguousarray(pixels).reshape(height, -1).view()
     flat.flags.writeable = False  # so that one compiled form serves all arrays
     rows, columns = _taps(height, size[0], top, bottom), _taps(width, size[1], left, right)
-    return _resize(flat, *rows, *columns).reshape(bottom - top, right - left, 3)
+    first, end = int(rows[0][0]), int(rows[0][-1]) + rows[1].shape[1]
+    narrow = _resize_width(flat[first:end], *columns)
+    return _resize_height(narrow, rows[0] - first, rows[1]).reshape(bottom - top, right - left, 3)
 
 
 @lru_cache(512)
@@ -44,45 +46,48 @@ def _taps(length: int, resized: int, start: int, stop: int) -> tuple[np.ndarray,
 
 
 @numba.njit(nogil=True)
-def _resize(
-    pixels: np.ndarray,
-    first_rows: np.ndarray,
-    row_weights: np.ndarray,
-    first_columns: np.ndarray,
-    column_weights: np.ndarray,
-) -> np.ndarray:
-    # Unsigned indices spare Numba its test for negative ones.
-    one, two, three = np.uint64(1), np.uint64(2), np.uint64(3)
-    top, bottom = first_rows[0], first_rows[-1] + row_weights.shape[1]
-    narrow = np.empty((bottom - top, 3 * len(first_columns)), np.uint8)
-    for y in range(len(narrow)):
-        source, target = pixels[top + y], narrow[y]
-        for x in range(len(first_columns)):
-            red = green = blue = _HALF
-            at = three * first_columns[x]
-            for tap in range(column_weights.shape[1]):
-                weight = np.int64(column_weights[x, tap])
-                red += weight * source[at]
-                green += weight * source[at + one]
-                blue += weight * source[at + two]
+def _resize_width(pixels: np.ndarray, firsts: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Two rows at once, in the halves of 64-bit numbers. A sum needs 30 bits."""
+    one, two, three = np.uint64(1), np.uint64(2), np.uint64(3)  # Numba tests signed indices
+    result = np.empty((len(pixels) + 1, 3 * len(firsts)), np.uint8)
+    pair, sums = np.empty(pixels.shape[1], np.int64), np.empty(result.shape[1], np.int64)
+    for y in range(0, len(pixels), 2):
+        upper, lower = pixels[y], pixels[min(y + 1, len(pixels) - 1)]
+        for x in range(len(pair)):
+            pair[x] = upper[x] | np.int64(lower[x]) << 32
+        for x in range(len(firsts)):
+            red = green = blue = _HALF | _HALF << 32
+            at = three * firsts[x]
+            for tap in range(weights.shape[1]):
+                weight = np.int64(weights[x, tap])
+                red += weight * pair[at]
+                green += weight * pair[at + one]
+                blue += weight * pair[at + two]
                 at += three
-            target[3 * x] = red >> _BITS
-            target[3 * x + 1] = green >> _BITS
-            target[3 * x + 2] = blue >> _BITS
+            sums[3 * x], sums[3 * x + 1], sums[3 * x + 2] = red, green, blue
+        above, below = result[y], result[y + 1]
+        for x in range(len(sums)):
+            above[x], below[x] = sums[x] >> _BITS, sums[x] >> (32 + _BITS)
+    return result[:-1]
 
-    result = np.empty((len(first_rows), narrow.shape[1]), np.uint8)
-    sums = np.empty(narrow.shape[1], np.uint32)
+
+@numba.njit(nogil=True)
+def _resize_height(pixels: np.ndarray, firsts: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    result = np.empty((len(firsts), pixels.shape[1]), np.uint8)
+    sums = np.empty(pixels.shape[1], np.uint32)
     for y in range(len(result)):
         for x in range(len(sums)):
             sums[x] = _HALF
-        for tap in range(row_weights.shape[1]):
-            source, weight = narrow[first_rows[y] - top + tap], row_weights[y, tap]
+        for tap in range(weights.shape[1]):
+            source, weight = pixels[firsts[y] + tap], weights[y, tap]
             for x in range(len(sums)):
                 sums[x] += weight * source[x]
+        target = result[y]
         for x in range(len(sums)):
-            result[y, x] = sums[x] >> _BITS
+            target[x] = sums[x] >> _BITS
     return result
 
 
-with suppress(RuntimeError):  # no folder can be written, so it is compiled at each start
-    _resize.enable_caching()
+with suppress(RuntimeError):  # no folder can be written, so they are compiled at each start
+    _resize_width.enable_caching()
+    _resize_height.enable_caching()
