@@ -11,8 +11,8 @@ from PIL import Image
 
 from jaxconv.data import workers
 from jaxconv.data.bands import ENTROPY, Bands
-from jaxconv.data.decoding import Hints, Picture, strips
 from jaxconv.data.images import Images
+from jaxconv.data.picture import Hints, Picture, strips
 from jaxconv.errors import UserError
 
 Size = tuple[int, int]

@@ -9,7 +9,7 @@ from functools import cache, lru_cache, reduce
 
 import numpy as np
 
-from jaxconv.data.decoding import Picture
+from jaxconv.data.picture import Picture
 
 _FREQUENCIES, _DIMENSIONS = 12, 40
 _LEAST_ROWS, _MOST_SIDE = 48, 2048  # to which a picture is averaged, and before that thinned out

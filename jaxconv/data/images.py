@@ -11,7 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxconv.data.decoding import Hints, Picture, read_bytes, read_file
+from jaxconv.data.decoding import read_bytes, read_file
+from jaxconv.data.picture import Hints, Picture
 from jaxconv.errors import UserError
 
 _WORTH_COPYING = 1 << 20  # bytes; threads resize larger arrays as well as processes do

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from jaxconv.data.decoding import Hints, Picture, from_pillow
+from jaxconv.data.decoding import from_pillow
 from jaxconv.data.images import Arrays, Files, Images
+from jaxconv.data.picture import Hints, Picture
 from jaxconv.data.sources.arrays import as_images
 from jaxconv.data.sources.folders import image_files, say_left_out
 from jaxconv.errors import UserError

@@ -12,10 +12,10 @@ from jaxconv.data.batches import in_order
 from jaxconv.data.cache import cache_of
 from jaxconv.data.canvas import Canvas, depth_of
 from jaxconv.data.dataset import Dataset
-from jaxconv.data.decoding import Hints
 from jaxconv.data.fingerprints import FINGERPRINT, Fingerprints, fingerprints_of
 from jaxconv.data.images import Images
 from jaxconv.data.manifest import Manifest, stamps_in_order
+from jaxconv.data.picture import Hints
 from jaxconv.errors import UserError
 
 _CHUNK = 256

@@ -7,9 +7,10 @@ from PIL import Image
 from jaxconv.data import copies, digits, open_dataset
 from jaxconv.data.bands import Bands
 from jaxconv.data.canvas import Canvas
-from jaxconv.data.decoding import Hints, Picture, read_bytes
+from jaxconv.data.decoding import read_bytes
 from jaxconv.data.fingerprints import FINGERPRINT, fingerprint_of
 from jaxconv.data.images import Arrays
+from jaxconv.data.picture import Hints, Picture
 from jaxconv.data.survey import records_of
 from tests.helpers import resaved, scenes
 

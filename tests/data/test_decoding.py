@@ -10,8 +10,9 @@ from jaxconv import UserError
 from jaxconv.data import decoding, read_image
 from jaxconv.data.bands import Bands
 from jaxconv.data.canvas import Canvas
-from jaxconv.data.decoding import Hints, Picture, read_file
+from jaxconv.data.decoding import read_file
 from jaxconv.data.images import Files
+from jaxconv.data.picture import Hints, Picture
 
 RANDOM = np.random.default_rng(0)
 COLOUR = RANDOM.integers(0, 256, (20, 30, 3), np.uint8)
@@ -89,7 +90,7 @@ def test_faults_name_the_file_and_the_cause(tmp_path, monkeypatch):
         (tmp_path / "a.jpg").write_bytes(stored)
         with pytest.raises(UserError, match=f"a.jpg: .*{cause}"):
             read_file(tmp_path / "a.jpg", Hints(side=8))
-    monkeypatch.setattr(decoding, "MAX_PIXELS", 100)
+    monkeypatch.setattr("jaxconv.data.picture.MAX_PIXELS", 100)
     with pytest.raises(UserError, match="6,144 pixels and the limit is 100"):
         read_image(tmp_path / "a.jpg")
 

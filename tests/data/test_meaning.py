@@ -14,8 +14,9 @@ from jaxconv import TrainConfig, UserError
 from jaxconv.data import open_dataset, read_image
 from jaxconv.data.bands import Bands
 from jaxconv.data.canvas import Canvas
-from jaxconv.data.decoding import Hints, read_bytes
+from jaxconv.data.decoding import read_bytes
 from jaxconv.data.images import Arrays, Files
+from jaxconv.data.picture import Hints
 from jaxconv.data.record import TrainingRecord
 from jaxconv.data.survey import band_statistics, records_of
 from jaxconv.models import ConvNet
@@ -186,7 +187,7 @@ def test_damaged_exif_does_not_spoil_a_sound_picture(kind):
 
 @pytest.mark.parametrize("tags", [[], GEOGRAPHIC])
 def test_a_large_tiff_with_alpha_needs_few_copies_of_itself(tmp_path, monkeypatch, tags):
-    monkeypatch.setattr("jaxconv.data.decoding._PIXELS_PER_STRIP", 1 << 14)
+    monkeypatch.setattr("jaxconv.data.picture._PIXELS_PER_STRIP", 1 << 14)
     monkeypatch.setattr("jaxconv.data.canvas._SCENE_PIXELS", 1 << 18)
     pixels = np.full((1500, 1500, 4), (9, 9, 9, 255), np.uint8)
     pixels[:750, :, 3] = 0
@@ -199,3 +200,12 @@ def test_a_large_tiff_with_alpha_needs_few_copies_of_itself(tmp_path, monkeypatc
     tracemalloc.stop()
     assert painted[[0, -1], 0, 0].tolist() == [70 if tags else 255, 9]
     assert peak < 2.2 * pixels.nbytes
+
+
+def test_a_geotiff_in_jpeg_compression_keeps_its_mask(tmp_path):
+    with tifffile.TiffWriter(tmp_path / "a.tif") as file:
+        file.write(scenes(1)[0], compression="jpeg", extratags=GEOGRAPHIC, metadata=None)
+        file.write(np.indices((96, 128))[0] >= 24, subfiletype=4, photometric="mask", metadata=None)
+    picture = Files(tmp_path, ["a.tif"]).read(0, Hints())
+    assert picture.missing.mean() == 0.25
+    assert np.abs(picture.pixels - scenes(1)[0].astype(int)).mean() < 5

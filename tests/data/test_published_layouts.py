@@ -6,7 +6,7 @@ from PIL import Image
 
 from jaxconv import UserError
 from jaxconv.data import open_dataset
-from jaxconv.data.decoding import Hints
+from jaxconv.data.picture import Hints
 
 CLASSES = ("ant", "bee", "cat")
 

@@ -9,7 +9,7 @@ from PIL import Image
 
 from jaxconv import UserError
 from jaxconv.data import open_dataset
-from jaxconv.data.decoding import Hints
+from jaxconv.data.picture import Hints
 from tests.helpers import blobs, write_folders
 
 IMAGES, LABELS = blobs(6, side=28)

@@ -8,8 +8,8 @@ from PIL import Image
 import jaxconv
 from jaxconv import TrainConfig, UserError
 from jaxconv.data import open_dataset
-from jaxconv.data.decoding import Hints
 from jaxconv.data.images import Arrays
+from jaxconv.data.picture import Hints
 from jaxconv.interop import caffe
 from jaxconv.schema.caffe import Datum, Net
 from tests.helpers import assert_close, read_metrics
