@@ -16,6 +16,7 @@ from jaxconv.classifier import DESCRIPTION, TREES, WEIGHTS, Classifier
 from jaxconv.console import note
 from jaxconv.data import Dataset, open_dataset
 from jaxconv.data.sources import Data
+from jaxconv.data.sources.folders import check_not_a_class
 from jaxconv.errors import UserError
 from jaxconv.evaluation import scoring
 from jaxconv.evaluation.metrics import Evaluation, balance_of
@@ -75,6 +76,7 @@ def fit(
         folder = local_path(out or stack.enter_context(tempfile.TemporaryDirectory()))
         if out and not (folder / "config.json").exists():  # a run that is there may go on
             check_outside(folder, dataset.inputs)
+            check_not_a_class(folder, dataset.classes)
         return run(network, dataset, config, folder, devices, pretrained)
 
 

@@ -45,13 +45,16 @@ def main(
 
     from jaxconv.data.inputs import open_inputs
     from jaxconv.data.screening import Findings
-    from jaxconv.data.sources.folders import check_not_a_class
+    from jaxconv.data.sources.folders import check_not_a_class, subfolders
     from jaxconv.parallel.devices import find_devices
 
     check_positive(top_k=top_k, devices=devices, batch_size=batch_size)
     if not paths:
         raise UserError("give images after the model: jaxconv predict runs/photos new.jpg")
-    outputs, out = Outputs("predict", overwrite, [*map(local_path, paths)]), out and local_path(out)
+    out, inputs = out and local_path(out), [*map(local_path, paths)]
+    if out and out.parent.is_dir() and not subfolders(out.parent):  # plain images are no data set
+        inputs = [path for path in inputs if not (path.is_dir() and path.samefile(out.parent))]
+    outputs = Outputs("predict", overwrite, inputs)
     if out and out.suffix.lower() != ".csv":
         raise UserError(f"--out {out}: give the name of a .csv file")
     if out:

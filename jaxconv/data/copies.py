@@ -6,21 +6,25 @@ from jaxconv.data.fingerprints import allowances, are_copies, sketches
 
 _ROUNDS, _NEIGHBOURS = 16, 4
 _PLANES = 48
+_MOST_COPIES = 32  # that differ from each other
 _PAIRS_AT_ONCE = 1 << 13  # which fit the processor's cache
 
 
 def picture_numbers(records: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """From a survey's records: a number that a picture's copies share, and the fingerprints.
 
-    Where like pictures make up most of a class, as from a fixed camera, the likeness is what the
-    class looks like. They then count as different, and their fingerprints are marked so.
+    Like pictures are no copies where there are very many, or several with different labels, or
+    where they make up most of a class: so it is with a fixed camera. They then count as different,
+    and their fingerprints are marked so.
     """
     fingerprints, equal = records["fingerprint"].copy(), _equal_pairs(records["digest"])
     pairs = _copied_pairs(fingerprints)
     numbers = _connected(len(records), [equal, pairs])
     distinct = np.unique(records["digest"], return_index=True)[1]
     groups, classes, sizes = _combinations(numbers[distinct], labels[distinct])
-    crowds = groups[(sizes > 1) & (2 * sizes > np.bincount(labels[distinct])[classes])]
+    totals, label_counts = np.bincount(groups, sizes)[groups], np.bincount(groups)[groups]
+    is_most_of_class = (sizes >= 6) & (2 * sizes > np.bincount(labels[distinct])[classes])
+    crowds = groups[(totals > _MOST_COPIES) | (totals >= 4) & (label_counts > 1) | is_most_of_class]
     if len(crowds):
         fingerprints["is_look_alike"] = np.isin(numbers, crowds)
         numbers = _connected(len(records), [equal, _confirmed(fingerprints, pairs)])

@@ -25,6 +25,7 @@ class Evaluation:
         confidence: the probability of the predicted class.
         method: such as "ten crops"; empty for one model on centre crops.
         overlap: how many images were left out because the model had learned them.
+        lost_classes: how many classes have no image left for that reason.
     """
 
     classes: Sequence[str]
@@ -37,6 +38,7 @@ class Evaluation:
     losses: np.ndarray
     method: str = ""
     overlap: int = 0
+    lost_classes: int = 0
     top1_with_overlap: float | None = None
 
     @classmethod
@@ -67,7 +69,14 @@ class Evaluation:
         if not learned.any():
             return self
         kept: dict[str, Any] = {name: getattr(self, name)[~learned] for name in _PER_IMAGE}
-        return replace(self, **kept, overlap=int(learned.sum()), top1_with_overlap=self.top(1))
+        lost = len(np.setdiff1d(self.labels, kept["labels"]))
+        return replace(
+            self,
+            **kept,
+            overlap=int(learned.sum()),
+            lost_classes=lost,
+            top1_with_overlap=self.top(1),
+        )
 
     def __repr__(self) -> str:
         return headline(self.summary())
@@ -131,6 +140,7 @@ class Evaluation:
             "largest_class_share": max(counts) / len(self.labels),
             "is_uneven": max(counts) >= _UNEVEN * min(counts) or len(counts) == 1,
             "overlap": self.overlap,
+            "lost_classes": self.lost_classes,
             "top1_with_overlap": self.top1_with_overlap,
         }
 
@@ -159,6 +169,8 @@ def headline(summary: dict[str, Any]) -> str:
             f"without {summary['overlap']:,} copies of training images "
             f"({summary['top1_with_overlap']:.2%} with them)"
         )
+    if summary.get("lost_classes"):
+        parts.append(f"which leaves {summary['lost_classes']:,} of the classes unscored")
     return ", ".join(parts)
 
 

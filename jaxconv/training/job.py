@@ -109,6 +109,14 @@ def draft_job(
         model, (*config.image_size, len(bands.names)), config, rules, devices
     )
     _check_batch(config, layout.shards)
+    if (
+        source
+        and isinstance(model, ConvNet)
+        and bands.names != source.preprocessing.canvas.bands.names
+    ):
+        transfer.note_frozen_bands(
+            source, bands, frozen_layers(model, (*config.image_size, len(bands.names)), rules)
+        )
     budget = TRUNK_BYTES if config.cache_bytes is None else config.cache_bytes
     if trunk and trunk.bytes_for(2 * len(train)) > budget:
         note(f"Frozen layers would run once with --cache-size {trunk.bytes_for(2 * len(train))}")

@@ -124,6 +124,13 @@ def variables_for(
     return source.variables | {"params": {k: v for k, v in params.items() if k not in new}}, new
 
 
+def note_frozen_bands(source: Classifier, bands: Bands, frozen: set[str]) -> None:
+    assert isinstance(source.model, ConvNet)
+    first = next(x for x in table.flatten(source.model.layers) if isinstance(x, Trainable))
+    if first.name in frozen and (_places(source, bands) < 0).any():
+        note(f"{first.name} is frozen, so the new bands have no effect: leave it out of --freeze")
+
+
 def _places(source: Classifier, bands: Bands) -> np.ndarray:
     """Each band's place among the weights' bands, or -1."""
     names = source.preprocessing.canvas.bands.names

@@ -58,6 +58,9 @@ def test_only_its_own_unchanged_output_is_replaced(command, line, name):
         (".", "train d.npz --val data --out data/run", "is inside data"),
         ("data", "attack ../net ant", "taken for a class"),
         ("data", "attack ../other ant/000.png", "taken for a class"),
+        (".", "train t.csv --out data/run", "is inside data"),
+        (".", "train t.csv --out run --cache-dir data/pixels", "is inside data"),
+        (".", "train d.npz --out data/run", "taken for a class"),
         (".", "train data --out gs://bucket/run", "gs:// is not supported"),
         (".", "train s3://bucket/data --out run", "s3:// is not supported"),
         (".", "train data --out run --cache-dir gs://bucket", "gs:// is not supported"),
@@ -71,6 +74,7 @@ def test_only_its_own_unchanged_output_is_replaced(command, line, name):
 )
 def test_refusals_change_nothing(command, monkeypatch, tmp_path, folder, line, message):
     np.savez("d.npz", x=blobs()[0], y=np.array(["ant", "bee", "cat"])[blobs()[1]])
+    Path("t.csv").write_text("data/ant/000.png,ant\ndata/bee/001.png,bee")
     Path("link.npz").symlink_to("d.npz")
     random_classifier(tiny_net(), 12).save("other")
     before = contents()
@@ -116,6 +120,12 @@ def test_predict_writes_the_rest_and_names_what_it_cannot_read(command):
     assert [row.split("\t")[:2] for row in rows] == [
         line.split(",")[:2] for line in Path("a.csv").read_text().splitlines()[1:]
     ]
+
+
+def test_predict_writes_into_a_plain_folder_of_images(command, monkeypatch):
+    monkeypatch.chdir(shutil.copytree("data/ant", "new"))
+    command("predict", "../net", ".", "--out", "a.csv")
+    assert len(Path("a.csv").read_text().splitlines()) == 1 + 20
 
 
 def test_a_users_own_experiments_folder_is_not_hidden():

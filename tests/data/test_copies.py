@@ -96,3 +96,12 @@ def test_real_images_are_told_apart_and_their_copies_found(real_data, name):
     chosen = (split.images.read(i, Hints()).pixels for i in range(0, len(split), 10))
     changed = surveyed(Arrays([resaved(x, 0.75, 85) for x in chosen]))["fingerprint"]
     assert copies.among(changed, fingerprints).mean() > 0.85  # the rest are nearly plain
+
+
+def test_small_defects_under_several_cameras_are_no_copies_but_a_rare_classs_copies_are():
+    rng, labels = np.random.default_rng(0), np.arange(40) % 2
+    frames = (scenes(5) // 2)[np.arange(40) % 5] + rng.integers(0, 2, (40, 96, 128, 3), np.uint8)
+    frames[labels == 1, 9:11, 9:11] = 0
+    assert len(set(numbers(frames, labels))) == 40
+    first, second = scenes(2)
+    assert len(set(numbers([first, resaved(first, 1, 80), resaved(first, 0.5, 80), second]))) == 2

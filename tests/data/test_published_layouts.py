@@ -41,6 +41,23 @@ PAIR = "a/x{i}.png a/y{i}.png"
 @pytest.mark.parametrize(
     ("images", "tables", "expected"),
     [
+        ("masks/{i}.png images/train/{i}.png", {"train.csv": ["id,label", "{i},{c}"]}, "train 3"),
+        ("masks/{i}.png {c}/0.png", {"train.csv": ["file,label", "0.png,{c}"]}, "train 3"),
+        (
+            "train_images/{i}.png test_masks/{i}.png",
+            {"train.csv": ["id,label,split", "{i},{c},train", "{i},{c},test"]},
+            "train 3 test 3",
+        ),
+        (
+            "images/{i}.png",
+            {"t.csv": ["file,original,label,dataset,is_valid_image", "{i},0.png,{c},coco,1"]},
+            "train 3",
+        ),
+        (
+            "images/{i}.png",
+            {"t.csv": ["id,url,label,label_name", "{i},http://a/0.jpg,7{i},{c}"]},
+            "train 3",
+        ),
         ("trainset/{c}/a.png testset/{c}/a.png", {}, "train 3 test 3"),
         ("TrainImages/{c}/a.pgm ValImages/{c}/a.pgm", {}, "train 3 val 3"),
         ("train/{c}/a.png test/test/{i}.png", UNLABELLED, "train 3"),
@@ -198,10 +215,44 @@ def test_an_ambiguous_table_names_the_flag_that_settles_it(
     assert "unusable: 0" in command("check", "t.csv", "--" + name.replace("_", "-"), value)
 
 
-def test_an_image_with_two_ones_is_refused(tmp_path):
-    build(tmp_path, "{i}.png", {"a.csv": ["file,x,y", "{i}.png,1,1"]})
-    with pytest.raises(UserError, match="line 2: an image needs one label"):
+@pytest.mark.parametrize(
+    ("images", "rows", "message"),
+    [
+        ("{i}.png", ["file,x,y", "{i}.png,1,1"], "line 2: an image needs one label"),
+        ("test/{i}.png", ["id,label", "{i},{c}"], "cannot find"),
+        ("other/{i}.png", ["file,label", "train/{i}.png,{c}"], "cannot find"),
+        (
+            "{i}.png",
+            ["file,label,category", "{i}.png,{i},indoor"],
+            "two columns could be the label",
+        ),
+        ("{i}.png", ["", "{i}.png,{i},alice"], "several columns could be the label"),
+        ("{i}.png", ["x,ant", "{i}.png,{c}"], "is this a title or an image"),
+        (
+            "{i}.png",
+            ["file,label,phase", *(f"{{i}}.png,{{c}},{x}" for x in ("train", "test", "tst"))],
+            "line 8: 'tst'",
+        ),
+    ],
+)
+def test_what_could_be_misread_is_refused(tmp_path, images, rows, message):
+    build(tmp_path, images, {"train.csv": rows})
+    with pytest.raises(UserError, match=message):
         open_dataset(tmp_path)
+
+
+def test_classes_that_sound_like_something_else(tmp_path):
+    build(
+        tmp_path,
+        "photos/{i}.png drawings/{i}.png",
+        {"t.csv": ["file,author", "photos/{i}.png,{c}"]},
+    )
+    assert open_dataset(tmp_path).classes == ("drawings", "photos")
+    assert open_dataset(tmp_path, label_column="author").classes == CLASSES
+    build(tmp_path, "", {"t.csv": ["file,is_car,is_train,is_bus", "photos/{i}.png,{hot}"]})
+    assert open_dataset(tmp_path / "t.csv").classes == ("is_bus", "is_car", "is_train")
+    build(tmp_path / "b", "train/{c}/a.png train/unknown/a.png test/unknown/{i}.png", {})
+    assert open_dataset(tmp_path / "b").splits["test"].labels.tolist() == [3, 3, 3]
 
 
 def test_split_folders_are_never_classes_but_a_train_may_be_a_vehicle(tmp_path):
@@ -211,7 +262,9 @@ def test_split_folders_are_never_classes_but_a_train_may_be_a_vehicle(tmp_path):
         build(tmp_path / str(number), " ".join(f"{x}/{{i}}.png" for x in names.split()), {})
         with pytest.raises(UserError, match="is a split, and needs a subfolder"):
             open_dataset(tmp_path / str(number))
-    for number, names in enumerate([("bus", "train"), ("bullet_train", "cat", "test_tube")], 5):
+    for number, names in enumerate(
+        [("bus", "train"), ("blood_test", "steam_train"), ("bullet_train", "cat", "test_tube")], 5
+    ):
         build(tmp_path / str(number), " ".join(f"{x}/{{i}}.png" for x in names), {})
         assert open_dataset(tmp_path / str(number)).classes == names
 

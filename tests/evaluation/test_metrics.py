@@ -50,3 +50,8 @@ def test_many_classes_need_no_square_table():
     assert len(json.dumps(result.to_json())) < 10**6
     assert plots.large_confusion(result).axes[0].images[0].get_array().shape == (1000, 1000)
     assert "confusion" not in vars(result)
+
+
+def test_a_class_that_is_all_copies_is_said_to_be_unscored():
+    result = Evaluation.of([np.log(np.full((4, 2), 0.5))], np.arange(4) % 2, "ab", "test")
+    assert "leaves 1 of the classes unscored" in repr(result.without(result.labels == 1))

@@ -110,6 +110,12 @@ def test_extra_bands_leave_the_outputs_as_they_were():
         job_for((images, labels))
 
 
+def test_new_bands_under_a_frozen_first_layer_are_said_to_be_idle(capsys):
+    for freeze, is_said in (("conv2", False), ("conv*", True)):
+        job_for(blobs(bands=4), bands="red,green,blue,nir", freeze=freeze)
+        assert ("new bands have no effect" in capsys.readouterr().err) == is_said
+
+
 def test_reflectance_is_mapped_onto_the_range_of_photos():
     images = 900 + 13 * blobs()[0].astype(np.uint16)
     preprocessing = job_for(

@@ -1,5 +1,6 @@
 """Recognising a data set from its path. Each reader gives None for what is not its layout."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxconv.data.dataset import Dataset
+from jaxconv.data.images import Files
 from jaxconv.data.sources import arrays, folders, lists, lmdb, sat6, splits, tables, tfds
 from jaxconv.data.sources.arrays import digits
 from jaxconv.data.sources.naming import split_named_in
@@ -36,7 +38,22 @@ def open_dataset(data: Data, **table_options: str | None) -> Dataset:
             "CSV of file and label, a Caffe list or LMDB, IDX or CIFAR's binary files, an .npz "
             "file or tfds:NAME"
         )
-    return replace(dataset, inputs=(path, *dataset.inputs))
+    return replace(
+        dataset,
+        inputs=(path, *dataset.inputs, *(_image_folders(dataset, path) if path.is_file() else ())),
+    )
+
+
+def _image_folders(dataset: Dataset, listing: Path) -> set[Path]:
+    """Those that a list's images are in, but for its own, which is often a whole project's."""
+    found = set()
+    for images in (split.images for split in dataset.splits.values()):
+        if isinstance(images, Files):
+            for folder in map(Path, {path.rpartition("/")[0] for path in images.paths}):
+                found.add(
+                    images.root / (folder if folder.is_absolute() else Path(*folder.parts[:1]))
+                )
+    return {x for x in found if not listing.resolve().is_relative_to(os.path.realpath(x))}
 
 
 def _read(path: Path, options: TableOptions) -> Dataset | None:

@@ -7,8 +7,9 @@ from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
 
+from jaxconv.console import note
 from jaxconv.data.sources.folders import IMAGE_SUFFIXES
-from jaxconv.data.sources.naming import SPLIT_NAMES, split_named_in, words_of
+from jaxconv.data.sources.naming import SPLIT_NAMES, split_named_in
 from jaxconv.data.sources.text import read_rows
 from jaxconv.errors import UserError, some
 from jaxconv.table_options import TableOptions
@@ -25,7 +26,7 @@ _HEADINGS = {
         r"(label|class|category|target)s?(name)?|classes",
         r"(label|class|category|target)(id|idx|index|number|num|no)",
     ),
-    "split": (r"(data)?(split|set|subset|partition)(name)?",),
+    "split": (r"(data)?(split|partition)(name)?|(sub)?set",),
 }
 _TRUTH_WORDS = {"true": True, "yes": True, "false": False, "no": False}
 _OTHER_SPLIT_NAMES = {"dev": "val", "eval": "val", "publictest": "val", "privatetest": "test"}
@@ -94,10 +95,14 @@ def columns_of(
 def _start(table: Path, top: list[Row], options: TableOptions) -> tuple[int, bool]:
     """The first row that is no title, and whether it is a header."""
     given = _plain(options.file_column or "")
+    given = "" if given.isdecimal() else given  # the number of a column, where there is no header
     for place, (_, row) in enumerate(top[:_MOST_TITLE_ROWS]):
         if files := [i for i, cell in enumerate(row) if _is_image(cell)]:
             above = top[place - 1][1] if place else []
-            if len(above) == len(row) and "." in above[files[0]]:
+            below = {cell for _, later in top[place:] for cell in later if cell}
+            if len(above) == len(row) and (
+                "." in above[files[0]] or (len(row) == 2 and below & {*above})
+            ):
                 raise UserError(
                     f"{table}, line {top[place - 1][0]}: is this a title or an image? "
                     "Add a header row `file,label`"
@@ -105,11 +110,14 @@ def _start(table: Path, top: list[Row], options: TableOptions) -> tuple[int, boo
             is_header = sum(map(bool, above)) >= max(sum(map(bool, row)) - 1, 2)
             return place - is_header, is_header
         words = [*map(_plain, row)]
-        below = top[place + 1][1] if top[place + 1 :] else []
-        is_whole = sum(map(bool, row)) >= min(sum(map(bool, below)), 2)
+        following = top[place + 1][1] if top[place + 1 :] else []
+        is_whole = sum(map(bool, row)) >= min(sum(map(bool, following)), 2)
         if is_whole and (given in words if given else _headed(words, "file")):
             return place, True
-    raise UserError(f"{table}, line 1: found no header row with a column of image files. {_CHOOSE}")
+    raise UserError(
+        f"{table}, line 1: found no column of image files. Add a header row `file,label`, or name "
+        "your own headings with --file-column and --label-column"
+    )
 
 
 def _choose(
@@ -135,18 +143,26 @@ def _choose(
     def headed(role: str) -> list[int]:
         return [free[i] for i in _headed([words[i] for i in free], role)]
 
-    images = [i for i in free if any(map(_is_image, values[i]))]
-    by_heading = [i for i in headed("file") if i in images or not images]
-    file = take("file", options.file_column, by_heading or images)
+    images = [i for i in free if any(_is_image(x) and "://" not in x for x in values[i])]
+    is_plain = any(re.fullmatch(_HEADINGS["file"][0], words[i]) for i in free)  # not just an id
+    by_heading = [i for i in headed("file") if i in images] or (headed("file") if is_plain else [])
+    file = take("file", options.file_column, by_heading or images or headed("file"))
     if file is None:
         raise ValueError("no column names image files")
     given = options.label_column
     named_labels = given.split(",") if given and _plain(given) not in words else [given]
-    likely = _without_numbering(headed("label"), values)
+    likely = headed("label")
+    names = [i for i in likely if words[i].endswith("name")]  # as in label and label_name
+    if len(names) == 1 and all(_is_numeric(values[i]) for i in likely if i not in names):
+        likely = names
     labels = [i for name in named_labels if (i := take("label", name, likely)) is not None]
 
-    switches = {i: part for i in free if (part := _switch_for(headings[i], values[i], not labels))}
-    named = [i for i in free if values[i] and all(map(_split_called, values[i]))]
+    switches = {i: part for i in free if (part := _switch_for(headings[i], values[i]))}
+    named = [i for i in free if 2 * sum(bool(_split_called(x)) for x in values[i]) > len(values[i])]
+    # A train is a vehicle too, in the only column that is left or among one-hot columns.
+    ones = sum(_truth(value) is True for i in free for value in values[i])
+    if not labels and not may_lack_labels and (len(free) == 1 or ones == len(values[file])):
+        switches, named = {}, named if free[1:] else []
     splits = named or [*switches] or headed("split")
     if options.split_column == "none":
         free, split = [i for i in free if i not in splits], None
@@ -165,10 +181,12 @@ def _choose(
         return Columns(headings, file, others, split, marked)
     if may_lack_labels and has_header and (options.label_column or len(others) > 1):
         others = []
-    if not has_header:  # such as a name, and then the corners of a box
-        others = _without_numbering(others, values)
+    if not has_header and len(others) == 5 and all(_is_numeric(values[i]) for i in others[1:]):
+        others = others[:1]  # then come the corners of a box
     if len(others) > 1:
         raise ValueError("several columns could be the label")
+    if others and has_header:
+        note(f"Taking the column {headings[others[0]]!r} for the labels")
     return Columns(headings, file, others, split, marked)
 
 
@@ -177,19 +195,14 @@ def _headed(words: list[str], role: str) -> list[int]:
     return next(filter(None, matches), [])
 
 
-def _without_numbering(candidates: list[int], values: list[list[str]]) -> list[int]:
-    """Beside one column of names, columns of numbers only count them or say something else."""
-    names = [i for i in candidates if not all(re.fullmatch(r"[-\d.,]+", x) for x in values[i])]
-    return names if len(names) == 1 else candidates
+def _is_numeric(values: list[str]) -> bool:
+    return all(re.fullmatch(r"[-\d.,]+", value) for value in values)
 
 
-def _switch_for(heading: str, values: list[str], may_be_a_class: bool) -> str | None:
-    """The split of a column such as `is_valid`. Among one-hot columns, `train` is a vehicle."""
-    says_so = words_of(heading)[:1] == ["is"] or (
-        heading.lower() in SPLIT_NAMES and not may_be_a_class
-    )
-    is_binary = values and None not in map(_truth, values)
-    return split_named_in(heading) if says_so and is_binary else None
+def _switch_for(heading: str, values: list[str]) -> str | None:
+    """The split of a column such as `is_valid` or `is_training_img`, but not `is_valid_image`."""
+    word = re.sub("(?<=ing)(img|image)$", "", _plain(heading).removeprefix("is"))
+    return _split_called(word) if values and None not in map(_truth, values) else None
 
 
 @lru_cache(64)

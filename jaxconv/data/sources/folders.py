@@ -4,6 +4,7 @@ import errno
 import os
 import re
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
 from jaxconv.console import note
@@ -83,9 +84,12 @@ def say_left_out(paths: Sequence[str], reason: str = "not images in a class fold
 def holds_classes(folder: Path) -> bool:
     """Whether it has class folders, at once or further down, and not just folders of images."""
     folders = subfolders(folder)
-    names = [x.name for x in folders if not is_generic(x.name)]
+    names = [x.name for x in folders if not re.match("image|img", x.name.lower())]
+    names = [name for name in names if not (split_named_in(name) and is_generic(name))]
     splits = {split_named_in(name) for name in names}
-    are_classes = len(names) > 1 and (None in splits or len(splits) == 1)
+    are_classes = (
+        len(names) > 1 and not all(map(is_generic, names)) and (None in splits or len(splits) == 1)
+    )
     return are_classes or any(map(holds_classes, folders))
 
 
@@ -96,7 +100,10 @@ def check_not_a_class(out: Path, classes: Sequence[str], images: Sequence[Path] 
         if not os.access(root, os.R_OK):
             continue
         folders = [x for x in subfolders(root) if not (x / "results.csv").exists()]
-        by_name = sum(x.name in classes for x in folders) > 1
+        by_name = (
+            len([*islice((x for x in folders if x.name in classes and any(image_files(x, []))), 2)])
+            > 1
+        )
         has_given = any(path.is_relative_to(x) for x in folders for path in given)
         if by_name or (
             has_given and folders[1:] and all(files_in(x, IMAGE_SUFFIXES) for x in folders)

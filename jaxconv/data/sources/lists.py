@@ -40,11 +40,11 @@ def split_files(path: Path, suffixes: tuple[str, ...]) -> dict[str, Path]:
     found: dict[str, Path] = {}
     for name in dict.fromkeys(map(part, files)):
         own = [x for x in files if part(x) == name]
-        own = (
-            [x for x in own if form(x) == form(first[0])]
-            if own[1:] or path.is_file() or plain
-            else own
-        )
+        if own[1:] or path.is_file() or plain:
+            unused = [x for x in own if form(x) != form(first[0])]
+            own = [x for x in own if x not in unused]
+            for file in unused if name != "train" else ():
+                note(f"Left out {file}, which is not named like {first[0].name}")
         if own[1:]:
             raise UserError(f"{own[0]} and {own[1]} are both the {name} split: keep one")
         if name and own:

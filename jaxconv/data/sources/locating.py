@@ -6,6 +6,7 @@
 
 import os
 import unicodedata
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -55,6 +56,10 @@ def listed_files(
         return os.path.join(folder, found[0])
 
     def exists(rule: _Rule, row: int) -> bool:
+        *dropped, _ = paths[row].split("/", rule.dropped)
+        lost = split_named_in(dropped[-1]) if dropped else None
+        if lost and lost != split_named_in(rule.root.name) and not image_folder:
+            return False  # `train/1.png` is not any other folder's `1.png`
         return os.path.isfile(os.path.join(rule.root, named(rule, row)))
 
     sample = {round(i * (len(paths) - 1) / (_SAMPLE - 1)) for i in range(_SAMPLE)}
@@ -100,28 +105,33 @@ def _rules(folders: list[list[Path]], columns: int, depth: int) -> Iterator[list
     """From the plainest on. Those that come together are equally likely."""
     for roots in folders:
         yield [_Rule(root) for root in roots]
-    for roots in folders:
         yield [_Rule(root, column) for root, column in product(roots, range(columns))]
     for dropped, roots in product(range(1, depth + 1), folders):  # another machine's paths
         yield [_Rule(root, None, dropped) for root in roots]
 
 
 def _folders(listing: Path, part: str) -> Iterator[list[Path]]:
-    """Where images may be, from the likeliest on."""
-    home = listing.parent
-    yield from ([folder] for folder in (home, home / "images", home / listing.stem))
+    """Where images may be, from the likeliest on. Numbers often start anew in each split."""
+    home, own = listing.parent, split_named_in(listing.stem) or part
+    yield [home]
     below = _searched(home)
     below += [deeper for folder in below for deeper in _searched(folder)]
-    below += [home / "..", home / "../images"]
-
-    def likelihood(folder: Path) -> tuple[int, bool, bool]:
+    ranked: dict[tuple, list[Path]] = defaultdict(list)
+    for folder in dict.fromkeys(
+        [home / "images", home / listing.stem, *below, home / "..", home / "../images"]
+    ):
         place = folder.relative_to(home)
         split = split_named_in(str(place))
         has_images = any(word.startswith(("image", "img")) for word in words_of(str(place)))
-        return 0 if split == part else 2 if split else 1, not has_images, ".." in place.parts
-
-    for rank in sorted(set(map(likelihood, below))):
-        yield [folder for folder in below if likelihood(folder) == rank]
+        if split in (order := [own, part, None, "train"]):  # any split may be a part of train
+            is_usual = (
+                str(place) == "images",
+                str(place) == listing.stem,
+                has_images,
+                ".." not in place.parts,
+            )
+            ranked[-order.index(split), *is_usual].append(folder)
+    yield from (ranked[rank] for rank in sorted(ranked, reverse=True))
 
 
 def _searched(folder: Path) -> list[Path]:

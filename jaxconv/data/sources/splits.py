@@ -1,5 +1,6 @@
 """Split folders above class folders, or above images that a table in the folder labels."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,7 +8,7 @@ from jaxconv.console import note
 from jaxconv.data.dataset import Dataset
 from jaxconv.data.sources.folders import class_folders, say_left_out, subfolders, visible
 from jaxconv.data.sources.lists import Parts
-from jaxconv.data.sources.naming import SPLIT_NAMES, is_generic, split_named_in
+from jaxconv.data.sources.naming import SPLIT_NAMES, is_generic, split_named_in, words_of
 from jaxconv.data.sources.tables import SUFFIXES, labelling_tables, read_table
 from jaxconv.errors import UserError, some
 from jaxconv.table_options import TableOptions
@@ -20,8 +21,10 @@ def read_folders(root: Path, options: TableOptions) -> Dataset | None:
         return None
     splits, left_out = _split_folders(folders), list[str]()
     parts: Parts = {} if splits else {"train": class_folders(root, root, left_out, True)}
+    train = _with_classes(splits["train"]) if "train" in splits else None
+    known = [x.name for x in subfolders(train)] if train else []
     for part, folder in splits.items():
-        if classes := _with_classes(folder):
+        if classes := _with_classes(folder, known):
             parts[part] = class_folders(root, classes, left_out, need_every_class=part == "train")
         elif table := _table_in(folder):
             parts |= read_table(table, part, options, has_siblings=len(splits) > 1)
@@ -34,7 +37,7 @@ def read_folders(root: Path, options: TableOptions) -> Dataset | None:
             note(f"Left out {folder}: its images have no labels")
     left_out += [x.path for x in visible(root) if splits and Path(x) not in splits.values()]
     say_left_out(left_out)
-    by_folder = "test" in splits and bool(_with_classes(splits["test"]))
+    by_folder = "test" in splits and bool(_with_classes(splits["test"], known))
     return replace(Dataset.from_labels(root, parts, by_folder=by_folder), inputs=(root,))
 
 
@@ -43,7 +46,9 @@ def _split_folders(folders: list[Path]) -> dict[str, Path]:
     named = {x: part for x in folders if (part := split_named_in(x.name))}
     plain = {x: part for x, part in named.items() if is_generic(x.name)}
     if not any(map(_is_labelled, plain)) and len({*plain.values()}) < 2:
-        are_splits = len(named) == len(folders) or any(map(_is_labelled, named))
+        forms = {tuple(w for w in words_of(x.name) if not split_named_in(w)) for x in folders}
+        are_alike = len(named) == len(folders) and (len(forms) == 1 or plain == named)
+        are_splits = are_alike or any(map(_is_labelled, named))
         plain = named if are_splits and (len({*named.values()}) > 1 or plain == named) else {}
     splits: dict[str, Path] = {}
     for part in dict.fromkeys(plain.values()):
@@ -60,15 +65,12 @@ def _is_labelled(folder: Path) -> bool:
     return bool(_with_classes(folder) or _table_in(folder))
 
 
-def _with_classes(folder: Path) -> Path | None:
+def _with_classes(folder: Path, known: Sequence[str] = ()) -> Path | None:
     """The folder, or the one inside it that holds the classes, as in `train/train/cat`."""
     inside = subfolders(folder)
-    if len(inside) == 1 and (
-        inside[0].name == folder.name
-        or is_generic(inside[0].name)
-        or inside[0].name.lower() in _UNLABELLED
-    ):
-        return _with_classes(inside[0])
+    only = inside[0].name if len(inside) == 1 and inside[0].name not in known else None
+    if only and (only == folder.name or is_generic(only) or only.lower() in _UNLABELLED):
+        return _with_classes(inside[0], known)
     return folder if inside else None
 
 

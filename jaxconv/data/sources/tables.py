@@ -31,13 +31,16 @@ class _Rows:
 
 def read_csv(path: Path, options: TableOptions) -> Dataset | None:
     tables = split_files(path, SUFFIXES)
-    if "train" not in tables and path.is_dir() and not holds_classes(path):
+    is_asked_for = any(options.table_options.values())
+    if "train" not in tables and path.is_dir() and (is_asked_for or not holds_classes(path)):
         found = [x for x in labelling_tables(path) if x not in tables.values()]
         if len(found) > 1:
             raise UserError(
                 f"{path} holds several tables ({some([x.name for x in found])}): give one"
             )
-        tables = {"train": found[0], **tables} if found else tables
+        if found:
+            note(f"Reading the labels in {found[0]}")
+            tables = {"train": found[0], **tables}
     parts: Parts = {}
     for default, table in tables.items():
         for part, examples in read_table(table, default, options, len(tables) > 1).items():
