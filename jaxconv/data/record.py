@@ -8,7 +8,8 @@ import numpy as np
 from jaxconv.data import copies
 from jaxconv.data.canvas import Canvas, Size
 from jaxconv.data.fingerprints import FINGERPRINT
-from jaxconv.data.images import Images
+from jaxconv.data.images import Images, Subset
+from jaxconv.data.picture import Hints, Picture, over_white
 from jaxconv.data.scales import sample_of
 from jaxconv.data.survey import survey
 
@@ -55,6 +56,12 @@ class TrainingRecord:
         for canvas, digests in self.digests.items():
             found = survey(images, canvas, "Comparing with the model's images")
             known |= np.isin(found.records["digest"], digests)
+            rows = np.flatnonzero(~known & (records["missing"] > 0))
+            for alpha in (None, 255, 65535) if len(rows) else ():
+                found = survey(
+                    _AsFormat1Saw(images, rows, alpha), canvas, "Comparing masked images"
+                )
+                known[rows] |= np.isin(found.records["digest"], digests)
         if self.digests and known.any():
             known |= copies.among(records["fingerprint"], records["fingerprint"][known])
         return known
@@ -82,3 +89,23 @@ class TrainingRecord:
             arrays.pop("levels", None),
             facts["patch_size"] and tuple(facts["patch_size"]),
         )
+
+
+@dataclass(frozen=True, eq=False)
+class _AsFormat1Saw(Subset):
+    """It ignored a TIFF's masks, and took a mask band, valid at `alpha`, for transparency."""
+
+    alpha: int | None
+
+    def read(self, index: int, hints: Hints) -> Picture:
+        picture = super().read(index, hints)
+        if self.alpha and picture.mask is not None:
+            band = (~picture.mask * self.alpha).astype(picture.pixels.dtype)
+            picture = replace(picture, pixels=over_white(picture.pixels, band))
+        return replace(picture, mask=None)
+
+    def stamp(self, index: int) -> None:
+        return None
+
+    def portable(self, indices: np.ndarray) -> None:
+        return None

@@ -209,3 +209,21 @@ def test_a_geotiff_in_jpeg_compression_keeps_its_mask(tmp_path):
     picture = Files(tmp_path, ["a.tif"]).read(0, Hints())
     assert picture.missing.mean() == 0.25
     assert np.abs(picture.pixels - scenes(1)[0].astype(int)).mean() < 5
+
+
+def test_a_model_of_format_1_still_knows_the_tiles_whose_masks_it_misread(tmp_path):
+    tiles, valid = reflectance(4, 3), np.indices((16, 16))[0] > 10
+    for number, tile in enumerate(tiles):
+        if number % 2:
+            tifffile.imwrite(tmp_path / f"{number}.tif", np.dstack([tile, valid * np.uint16(255)]))
+        else:
+            tifffile.imwrite(tmp_path / f"{number}.tif", tile)
+            tifffile.imwrite(tmp_path / f"{number}.tif.msk", valid * np.uint8(255))
+    opacity = valid[..., None] * np.float32(255 / 65535)
+    seen = np.stack([tiles[0], (tiles[1] * opacity + 65535 * (1 - opacity)).round().astype("u2")])
+    canvas, files = (
+        Canvas(Bands.all(3), (8, 8), "uint16"),
+        Files(tmp_path, [f"{i}.tif" for i in range(4)]),
+    )
+    record = TrainingRecord(digests={canvas: records_of(Arrays(seen), canvas)["digest"]})
+    assert record.knows(files, records_of(files, canvas)).tolist() == [True, True, False, False]
