@@ -4,6 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
 import jaxconv
@@ -141,3 +142,22 @@ def test_single_pictures_in_every_form(trained):
     for picture in (palette, [palette], pixels):
         assert_close(classifier.predict(picture), classifier.predict(pixels[None]))
     assert classifier.predict(pixels[..., 0]).shape == (1, 3)
+
+
+def test_flags_for_tables_and_scales_reach_every_command(tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "tiles").mkdir()
+    rows = ["a,b,c,d"]
+    for number, (image, label) in enumerate(zip(*blobs(36), strict=True)):
+        part, scale = ("train", 1 / 255) if number < 30 else ("val", 1)
+        tifffile.imwrite(f"tiles/{number}.tif", np.float32(image * float(scale)), photometric="rgb")
+        rows.append(f"{number},{NAMES[label]},{part},x")
+    (tmp_path / "t.csv").write_text("\n".join(rows), "utf-8")
+    flags = "--file-column a --label-column b --split-column c --image-folder tiles"
+    for line in (
+        "train t.csv --out run --steps 1 --blocks 1",
+        "evaluate run t.csv",
+        "boost run t.csv --rounds 1",
+    ):
+        assert "--any-scale" in command(*f"{line} {flags}".split(), status=2)
+        assert "on 6 images (val)" in command(*f"{line} {flags} --any-scale".split())
