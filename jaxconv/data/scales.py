@@ -5,6 +5,8 @@ Both sides are given as levels: (images, mean and deviation, bands).
 
 import numpy as np
 
+from jaxconv.data.probe import spread
+
 _SAMPLE = 256
 SENTINEL_OFFSET = 1000  # which ESA has added to every band since January 2022
 
@@ -25,7 +27,7 @@ def sample_of(records: np.ndarray) -> np.ndarray | None:
     """With the darkest and the brightest image in it."""
     if not len(levels := levels_in(records)):
         return None
-    ranks = np.linspace(0, len(levels) - 1, min(len(levels), _SAMPLE)).astype(int)
+    ranks = spread(len(levels), _SAMPLE)
     return np.ascontiguousarray(levels[np.argsort(_magnitudes(levels))[ranks]])
 
 
@@ -52,8 +54,8 @@ def wrong_offset(levels: np.ndarray, trained: np.ndarray) -> str | None:
         return None
     offset = SENTINEL_OFFSET / (10_000 if is_reflectance else 1)
     # Few images tell little about the others, so each band's own spread counts for more.
-    spread = (trained[:, 1] ** 2).mean(0) + means.var(0) + (1e-3 * offset) ** 2
-    covariance = np.cov(means.T, bias=True) + np.diag(spread * (0.02 + 1 / len(means)))
+    variance = (trained[:, 1] ** 2).mean(0) + means.var(0) + (1e-3 * offset) ** 2
+    covariance = np.cov(means.T, bias=True) + np.diag(variance * (0.02 + 1 / len(means)))
 
     def distances(points: np.ndarray) -> np.ndarray:
         apart = points - means.mean(0)

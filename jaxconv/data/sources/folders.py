@@ -100,10 +100,8 @@ def check_not_a_class(out: Path, classes: Sequence[str], images: Sequence[Path] 
         if not os.access(root, os.R_OK):
             continue
         folders = [x for x in subfolders(root) if not (x / "results.csv").exists()]
-        by_name = (
-            len([*islice((x for x in folders if x.name in classes and any(image_files(x, []))), 2)])
-            > 1
-        )
+        named = (x for x in folders if x.name in classes and any(image_files(x, [])))
+        by_name = len(list(islice(named, 2))) == 2
         has_given = any(path.is_relative_to(x) for x in folders for path in given)
         if by_name or (
             has_given and folders[1:] and all(files_in(x, IMAGE_SUFFIXES) for x in folders)

@@ -2,12 +2,10 @@
 
 # ruff: noqa: PTH111, PTH113, PTH118, PTH122, PTH208 (pathlib is slow on a million files)
 
-# ruff: noqa: PTH (pathlib is several times slower on a million files)
-
 import os
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -64,9 +62,11 @@ def listed_files(
 
     sample = {round(i * (len(paths) - 1) / (_SAMPLE - 1)) for i in range(_SAMPLE)}
     depth = max(paths[row].count("/") for row in sample)
-    folders = [[local_path(image_folder)]] if image_folder else _folders(listing, part)
+    folders: Iterable[list[Path]] = (
+        [[local_path(image_folder)]] if image_folder else _folders(listing, part)
+    )
     rules, most = list[_Rule](), 0
-    for candidates in _rules(list(folders), len(columns), depth):
+    for candidates in _rules(folders, len(columns), depth):
         hits = {rule: {row for row in sample if exists(rule, row)} for rule in candidates}
         fitting = [rule for rule in candidates if hits[rule]]
         if (count := len(set().union(*hits.values()))) <= most:
@@ -101,12 +101,14 @@ def listed_files(
     return Files(root, [in_any(row) for row in range(len(paths))], (listing, lines))
 
 
-def _rules(folders: list[list[Path]], columns: int, depth: int) -> Iterator[list[_Rule]]:
+def _rules(folders: Iterable[list[Path]], columns: int, depth: int) -> Iterator[list[_Rule]]:
     """From the plainest on. Those that come together are equally likely."""
+    tried = []  # one by one, since finding the later ones lists every folder of images
     for roots in folders:
+        tried.append(roots)
         yield [_Rule(root) for root in roots]
         yield [_Rule(root, column) for root, column in product(roots, range(columns))]
-    for dropped, roots in product(range(1, depth + 1), folders):  # another machine's paths
+    for dropped, roots in product(range(1, depth + 1), tried):  # another machine's paths
         yield [_Rule(root, None, dropped) for root in roots]
 
 
