@@ -8,6 +8,7 @@ demo: $(VENV)/installed
 
 test: $(VENV)/installed-dev
 	$(VENV)/bin/pytest -q -n 2
+	$(VENV)/bin/pytest -q -n 2 --optimised tests/ops tests/parallel
 
 lint: $(VENV)/installed-dev
 	$(VENV)/bin/ruff check .

@@ -14,9 +14,7 @@ from typing import Literal, get_args
 import psutil
 
 from benchmarks import photos
-from jaxconv import resources
-from jaxconv.cli.running import run_command
-from jaxconv.cli.tables import print_table
+from jaxconv.cli import cores, print_table, run_command
 
 Part = Literal["tests", "job", "predict", "steps", "input"]
 
@@ -57,7 +55,7 @@ def _commands(scratch: Path, out: Path, trial: bool) -> dict[str, list[str]]:
     def command(text: str, full_size: str, tiny: str, *paths: object) -> list[str]:
         return [*shlex.split(f"{text} {tiny if trial else full_size}"), *map(str, paths)]
 
-    side_by_side = f"-n {min(resources.cores(), 12)}"
+    side_by_side = f"-n {min(cores(), 12)}"
     job_folders = "--data", scratch / "photos", "--out", scratch / "run"
     return {
         "tests": command("pytest -q -m 'not slow'", side_by_side, "tests/ops -k empty_batch"),
@@ -78,7 +76,7 @@ def _commands(scratch: Path, out: Path, trial: bool) -> dict[str, list[str]]:
         ),
         "input": command(
             "benchmarks.input",
-            f"--rounds 2 --images 8192 --workers {resources.cores()}",
+            f"--rounds 2 --images 8192 --workers {cores()}",
             "--rounds 1 --images 8 --workers 1 --no-peer",
             *("--out", out),
         ),

@@ -4,28 +4,26 @@ import json
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
+from itertools import islice
+from math import gcd
 from pathlib import Path
 from statistics import median
 from timeit import repeat
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 from PIL import Image
 
+import jaxconv
 from benchmarks import photos
 from benchmarks.sides import Setup, machine, race, speed_ratio
-from jaxconv import resources
-from jaxconv.cli.running import run_command
-from jaxconv.cli.tables import print_table
-from jaxconv.errors import UserError
-from jaxconv.files import cache_folder
-
-if TYPE_CHECKING:  # PyTorch's workers import this module, and must not wait for JAX
-    from jaxconv.data.loader import Loader
+from jaxconv import UserError
+from jaxconv.cli import cores, print_table, run_command, write_csv
+from jaxconv.data import Dataset
 
 BATCH = 128
 Epoch = Literal["scan and first epoch", "later epochs from memory", "later epochs from disk"]
@@ -52,8 +50,8 @@ def main(
 
     if not no_peer and not find_spec("torch"):
         raise UserError("PyTorch is missing: install the `bench` extra, or pass --no-peer")
-    cores = resources.cores()
-    workers = workers or (*(2**n for n in range((cores - 1).bit_length())), cores)
+    most = cores()
+    workers = workers or (*(2**n for n in range((most - 1).bit_length())), most)
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["JAXCONV_CACHE"] = scratch
         root = data or photos.generate(Path(scratch), images)
@@ -115,22 +113,13 @@ def _raced(paths: list[str], workers: int, rounds: int, peer: bool) -> list[dict
 def jaxconv_side(paths: list[str], epoch: Epoch) -> Callable[[], None]:
     import jax
 
-    from jaxconv.data.augmentation import Augmentation
-    from jaxconv.models import LeNet
-    from jaxconv.parallel.layout import Layout
-
-    layout = Layout.create("data", LeNet(), jax.devices()[:1])
-    folder = cache_folder() / "pixels" if "disk" in epoch else None
-    kept = _loader(paths, 256, folder)
-    augment = jax.jit(partial(Augmentation(crop=True, mirror=True), kept.preprocessing))
-    keys = jax.random.split(jax.random.key(0), BATCH)
+    dataset, folder = _dataset(paths), _scratch("pixels") if "disk" in epoch else None
+    kept = None if "scan" in epoch else _scanned(dataset, 224, cache_dir=folder)
 
     def one_epoch() -> None:
-        load = _scanned(_loader(paths, 256)) if "scan" in epoch else kept
-        for canvases in _shuffled(
-            partial(layout.load_batch, load), len(paths), layout.batches_ahead
-        ):
-            augment(keys[: len(canvases)], canvases).block_until_ready()
+        batches = kept or _scanned(dataset, 224)
+        for batch in islice(batches, round(batches.steps_per_epoch)):
+            jax.block_until_ready(batch)
 
     return one_epoch
 
@@ -147,48 +136,36 @@ def serial_seconds(paths: list[str], workers: int) -> dict[str, float]:
         seconds = repeat(work, timer=time.process_time, number=1, repeat=5)
         return median(seconds) / len(paths)
 
-    def one_epoch(load: "Loader") -> list:
-        return list(_shuffled(load, len(paths), 4))
+    def epoch_of(**cache: Any) -> Callable[[], object]:
+        source = _scanned(dataset, 7, **cache).source
+        return lambda: list(source.from_step(0, len(paths) // source.batch_size))
 
     os.environ["JAXCONV_WORKERS"] = str(workers)
+    dataset = _dataset(paths)
     loader.BYTES_PER_READ //= (256 // 8) ** 2  # as many tasks as with real canvases
-    in_memory, on_disk = (_scanned(_loader(paths, 8, x)) for x in (None, cache_folder() / "tiny"))
     return {
-        "scanning": timed(lambda: _scanned(_loader(paths, 8))),
-        "decoding in an epoch": timed(lambda: one_epoch(_loader(paths, 8))),
-        "reading from memory": timed(partial(one_epoch, in_memory)),
-        "reading from disk": timed(partial(one_epoch, on_disk)),
+        "scanning": timed(lambda: _scanned(dataset, 7)),
+        "decoding in an epoch": timed(epoch_of(cache_size=0)),
+        "reading from memory": timed(epoch_of()),
+        "reading from disk": timed(epoch_of(cache_dir=_scratch("tiny"))),
     }
 
 
-def _loader(paths: list[str], side: int, folder: Path | None = None) -> "Loader":
-    """With an empty cache."""
-    from jaxconv.data.bands import Bands
-    from jaxconv.data.cache import Storage
-    from jaxconv.data.canvas import Canvas
-    from jaxconv.data.images import Files
-    from jaxconv.data.loader import Loader
-    from jaxconv.data.preprocessing import Preprocessing
-
-    canvas, crop = Canvas(Bands.all(3), (side, side)), side * 7 // 8
-    images = Storage(folder).cached(Files(Path(), paths), canvas)
-    return Loader(images, Preprocessing(canvas, (crop, crop), (115,) * 3, (58,) * 3))
-
-
-def _scanned(load: "Loader") -> "Loader":
+def _scanned(dataset: Dataset, side: int, **cache: Any) -> "jaxconv.data.Batches":
     """As on a first start, when no file is known."""
-    from jaxconv.data.survey import survey
-
-    (cache_folder() / "manifest.sqlite").unlink(missing_ok=True)
-    survey(load.images, load.preprocessing.canvas, "Reading")
-    return load
+    _scratch("manifest.sqlite").unlink(missing_ok=True)
+    return jaxconv.data.batches(dataset, gcd(len(dataset.splits["train"]), BATCH), side, **cache)
 
 
-def _shuffled(load: Callable, count: int, ahead: int) -> Iterator:
-    from jaxconv.data.batches import in_order, prefetched
+def _dataset(paths: list[str]) -> Dataset:
+    """In two classes, which is the least that a data set has."""
+    rows = [(Path(path).resolve(), ("ant", "bee")[i % 2]) for i, path in enumerate(paths)]
+    write_csv(_scratch("photos.csv"), [("file", "label"), *rows])
+    return jaxconv.data.open_dataset(_scratch("photos.csv"))
 
-    order = np.random.default_rng().permutation(count)
-    return prefetched(lambda rows: load(order[rows]), in_order(count, BATCH), ahead)
+
+def _scratch(name: str) -> Path:
+    return Path(os.environ["JAXCONV_CACHE"], name)
 
 
 @dataclass

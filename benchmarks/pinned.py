@@ -12,7 +12,7 @@ from typing import Any
 from benchmarks import workloads
 from benchmarks.sides import KEEP_MEMORY
 from benchmarks.workloads import Case
-from jaxconv.console import note
+from jaxconv.cli import note
 
 STEPS = 3
 
@@ -57,9 +57,9 @@ def _seconds_per_step(
             wrap = torch.nn.parallel.DistributedDataParallel
         step = peer.setup(rows, case.batch, True, "channels-last", wrap=wrap)
     else:
-        from jaxconv.parallel.processes import join
+        from jaxconv import join_processes
 
-        join(address, count, rank)
+        join_processes(address, count, rank)
         step = workloads.jaxconv_side(
             Case(case.model, count * case.batch), layout=side, devices=None
         )

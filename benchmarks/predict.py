@@ -6,8 +6,7 @@ from functools import partial
 from benchmarks import workloads
 from benchmarks.sides import Setup, race
 from benchmarks.workloads import Case
-from jaxconv.cli.running import run_command
-from jaxconv.cli.tables import print_table
+from jaxconv.cli import print_table, run_command
 
 
 def main(
@@ -42,25 +41,20 @@ def predict_side(case: Case, images: int, trained_in: str) -> Callable[[], objec
     import jax
     import numpy as np
 
-    from jaxconv import Classifier
-    from jaxconv.data.bands import Bands
-    from jaxconv.data.canvas import Canvas
-    from jaxconv.data.preprocessing import Preprocessing
-    from jaxconv.models.calling import initial_variables
+    import jaxconv
 
     model, shape = case.network()
-    size, bands = shape[:2], shape[2]
-    classifier = Classifier(
+    pixels = np.random.default_rng(0).integers(0, 256, (images, *shape), np.uint8)
+    two_classes = jaxconv.data.batches((pixels[:2], [0, 1]), 1, shape[0], augment=False)
+    classifier = jaxconv.Classifier(
         model,
-        jax.jit(lambda: initial_variables(model, jax.random.key(0), shape))(),
-        Preprocessing(Canvas(Bands.all(bands), size), size, (115,) * bands, (58,) * bands),
+        jax.jit(model.init)(jax.random.key(0), np.zeros((1, *shape), np.float32)),
+        two_classes.preprocessing,
         [str(number) for number in range(model.num_classes)],
         trained_in=trained_in,
         devices=jax.devices()[:1],
     )
-    return partial(
-        classifier.predict, np.random.default_rng(0).integers(0, 256, (images, *shape), np.uint8)
-    )
+    return partial(classifier.predict, pixels)
 
 
 if __name__ == "__main__":

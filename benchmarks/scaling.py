@@ -11,9 +11,7 @@ from typing import Any, Literal
 from benchmarks import pinned, workloads
 from benchmarks.sides import SHARED_ENVIRONMENT, machine, race
 from benchmarks.workloads import Case
-from jaxconv.cli.running import run_command
-from jaxconv.cli.tables import print_table
-from jaxconv.console import note
+from jaxconv.cli import note, print_table, run_command
 
 LAYOUTS = {"alexnet": ("data", "towers", "hybrid"), "vgg16": ("data", "hybrid")}
 PER_DEVICE = {"alexnet": 128, "vgg16": 32}
@@ -50,7 +48,7 @@ def main(
         show("Weak scaling of VGG-16, each process pinned to its own core", results["processes"])
     if "devices" in parts:
         results["devices"], is_virtual = on_devices(models, devices, width)
-        caveat = ". CPU devices share cores: these speeds show overhead only" * is_virtual
+        caveat = ". CPU devices share cores: these speeds show overhead only" if is_virtual else ""
         show(f"On the devices of one process{caveat}", results["devices"])
         results["timings_are_overhead_only"] = is_virtual
     if "projection" in parts:
@@ -69,7 +67,7 @@ def on_devices(
     models: tuple[Model, ...], counts: tuple[int, ...], width: float | None
 ) -> tuple[list[Row], bool]:
     from benchmarks import traffic
-    from jaxconv.parallel.devices import find_devices
+    from jaxconv import find_devices
 
     found, rows, timings = find_devices(None, cpu_default=max(counts)), [], {}
     is_virtual, alone = found[0].platform == "cpu", 0.0

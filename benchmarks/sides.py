@@ -15,7 +15,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from jaxconv.console import note
+from jaxconv.cli import note
 
 Setup = Callable[[], Callable[[], object]]
 """Builds a side inside its process, and gives the function to time, which waits for its result."""

@@ -10,10 +10,8 @@ from typing import Any, Literal, get_args
 from benchmarks import workloads
 from benchmarks.sides import SHARED_ENVIRONMENT, Setup, machine, race, speed_ratio
 from benchmarks.workloads import Case
-from jaxconv.cli.running import run_command
-from jaxconv.cli.tables import print_table
-from jaxconv.console import note
-from jaxconv.errors import UserError
+from jaxconv import UserError
+from jaxconv.cli import note, print_table, run_command
 
 Peer = Literal["eager", "channels-last", "compiled", "cuda-graph"]
 CPU_BATCH = {"vgg16": 8, "alexnet": 32, "lenet": 64}

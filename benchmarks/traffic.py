@@ -10,12 +10,11 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
 
-from benchmarks.workloads import Case, constants, launched, learner_for
+import jaxconv
+from benchmarks.workloads import Case, sgd
 from jaxconv.models.layers import Conv, Dense
 from jaxconv.models.summary import summarize
-from jaxconv.parallel.splitting import DATA
 
 _COLLECTIVE = re.compile(
     r"= (.*?) (all-reduce|all-gather|reduce-scatter|all-to-all)(?:-start)?\(.*?replica_groups=(.*)"
@@ -24,13 +23,14 @@ _COLLECTIVE = re.compile(
 
 def compiled_abstractly(case: Case, layout: str, devices: list) -> Any:
     """No array is made. The plain operators compile sooner and communicate the same."""
-    learner = learner_for(case, devices, layout, plain=True)
-    rows = NamedSharding(learner.layout.mesh, PartitionSpec(DATA))
-    images = jax.ShapeDtypeStruct((case.batch, *learner.shape), np.float32, sharding=rows)
-    labels = jax.ShapeDtypeStruct((case.batch,), np.int32, sharding=rows)
-    return (
-        launched(learner).lower(learner.abstract_state(), constants(), (images, labels)).compile()
-    )
+    model, shape = case.network()
+    model = model.clone(plain_ops=True)
+    placed = jaxconv.Layout.create(layout, model, devices)
+    state = jax.eval_shape(lambda: jaxconv.init_state(model, sgd(), jax.random.key(0), shape))
+    images = jax.ShapeDtypeStruct((case.batch, *shape), np.float32)
+    batch = placed.abstract((images, jax.ShapeDtypeStruct((case.batch,), np.int32)), is_batch=True)
+    step = placed.compile_step(jaxconv.make_train_step(model, sgd(), layout=placed), state)
+    return step.lower(placed.abstract(state), *batch).compile()
 
 
 def in_program(text: str) -> int:

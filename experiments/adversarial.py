@@ -8,16 +8,14 @@ import numpy as np
 import jaxconv
 from experiments.study import Study
 from jaxconv import TrainConfig
-from jaxconv.analysis.attacks import Attacker
-from jaxconv.cli.running import run_command
-from jaxconv.data.batches import in_order
-from jaxconv.data.loader import Loader
-from jaxconv.data.probe import spread
-from jaxconv.errors import check_positive
-from jaxconv.evaluation import plots
-from jaxconv.evaluation.scoring import split_to_score
+from jaxconv.analysis import Attacker
+from jaxconv.cli import check_positive, flag, run_command
+from jaxconv.data import in_order, spread
+from jaxconv.evaluation import plots, split_to_score
 
 STEPS = {"FGSM": 1, "PGD": 10}
+RECIPE = {"steps": 1000}
+NOT_FOR_TRAINING = {"skip_unreadable", "overwrite", *TrainConfig().table_options}
 
 
 def main(
@@ -39,19 +37,21 @@ def main(
     check_positive(images=images, epsilons=len(epsilons))
     if not 0 <= min(epsilons) <= max(epsilons) <= 255:
         raise jaxconv.UserError("--epsilons are from 0 to 255 pixel levels")
+    if model and (unused := sorted(set(config.given()) - NOT_FOR_TRAINING)):
+        raise jaxconv.UserError(f"--model is already trained: leave out {flag(unused[0])}")
     files = "results.csv", "accuracy.png", "examples.png", "fooling.png"
     study = Study("adversarial", config, data, out, files)
     dataset, out = study.dataset, study.out
     if model is None:
-        jaxconv.fit("lenet", dataset, config.with_defaults(steps=1000), out / "lenet")
+        jaxconv.fit("lenet", dataset, config.with_defaults(**RECIPE), out / "lenet")
     attacker = Attacker(classifier := jaxconv.load(model or out / "lenet"))
     _, split, learned = split_to_score(
-        [classifier], dataset, skip_unreadable=config.skip_unreadable
+        [classifier], dataset, skip_unreadable=bool(config.skip_unreadable)
     )
     if learned.all():
         raise jaxconv.UserError("the model has trained on all of these images: give other --data")
-    split = split.take(np.flatnonzero(~learned)[spread((~learned).sum(), images)])
-    canvases = Loader(split.images, classifier.preprocessing)(np.arange(len(split)))
+    split = split.take(np.flatnonzero(~learned)).sample(images)
+    canvases = classifier.canvases(split.images)
     batch = max(1, 10**6 // canvases[0].size)
 
     rows: list[dict[str, Any]] = []
@@ -119,4 +119,4 @@ def fooling(attacker: Attacker) -> Any:
 
 
 if __name__ == "__main__":
-    run_command(main)
+    run_command(main, recipe=RECIPE | {"epochs": None})

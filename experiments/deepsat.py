@@ -3,7 +3,6 @@
 import time
 import zlib
 from collections.abc import Callable
-from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -12,19 +11,11 @@ import numpy as np
 
 import jaxconv
 from experiments.study import RESULTS, Study, required, summary_of, usable
-from jaxconv import Classifier, TrainConfig, UserError
+from jaxconv import TrainConfig, UserError
 from jaxconv.analysis import trees
-from jaxconv.cli.running import run_command
-from jaxconv.data import Dataset, Split, copies
-from jaxconv.data.batches import in_order
-from jaxconv.data.loader import Loader
-from jaxconv.data.record import TrainingRecord
-from jaxconv.data.survey import records_of
-from jaxconv.errors import check_positive, needs_extra
-from jaxconv.evaluation import plots
-from jaxconv.evaluation.metrics import Evaluation
-from jaxconv.evaluation.scoring import learned_by
-from jaxconv.files import replacing
+from jaxconv.cli import check_positive, needs_extra, replacing, run_command
+from jaxconv.data import Split, in_order
+from jaxconv.evaluation import Evaluation, plots, without_copies
 from jaxconv.models import SmallCNN
 
 # The post gives the kinds of layer and the kernel size, but no widths.
@@ -57,20 +48,20 @@ def main(
         raise UserError(f"{data} needs a test or validation split, so that all share one")
     forests, _ = (needs_extra(name, "This study") for name in ("sklearn.ensemble", "xgboost"))
     cnn = jaxconv.fit(CNN, dataset, config.with_defaults(**RECIPE), out / "cnn")
-    dataset = without_overlap(usable(dataset, cnn, config), cnn)
+    # The trees learn from all of train, and the CNN from what its weights knew before as well.
+    dataset, seed = without_copies(usable(dataset, cnn, config), cnn), config.seed or 0
     train, test, classes = dataset.splits["train"], dataset.splits[dataset.scored], dataset.classes
     # Kept scores belong to the data and settings that the CNN's run records.
     tag = f"{zlib.crc32((out / 'cnn/config.json').read_bytes()):08x}-{len(test)}"
 
     def pixels(split: Split, depth: str = cnn.preprocessing.canvas.depth) -> np.ndarray:
-        load = Loader(split.images, cnn.preprocessing)
-        flat = np.empty((len(load), np.prod(cnn.preprocessing.canvas.shape)), depth)
-        for rows in in_order(len(load), 1024):
-            flat[rows] = load(rows).reshape(len(rows), -1)
+        flat = np.empty((len(split), np.prod(cnn.preprocessing.canvas.shape)), depth)
+        for rows in in_order(len(split), 1024):
+            flat[rows] = cnn.canvases(split.images, rows).reshape(len(rows), -1)
         return flat
 
     def forest() -> np.ndarray:
-        model = forests.RandomForestClassifier(forest_size, n_jobs=-1, random_state=config.seed)
+        model = forests.RandomForestClassifier(forest_size, n_jobs=-1, random_state=seed)
         model.fit(pixels(train, "float32"), train.labels)  # it would copy any other type
         return np.log(model.predict_proba(pixels(test)).clip(1e-6))
 
@@ -79,7 +70,7 @@ def main(
         return trees.log_probabilities(booster, pixels(test))
 
     def on_features() -> np.ndarray:
-        boosted = jaxconv.boost(cnn, dataset, rounds=feature_rounds, seed=config.seed)
+        boosted = jaxconv.boost(cnn, dataset, rounds=feature_rounds, seed=seed)
         return trees.log_probabilities(boosted.classifier.booster, boosted.features["test"][0])
 
     found = {
@@ -103,18 +94,6 @@ def main(
     study.conclude(rows)
 
 
-def without_overlap(dataset: Dataset, cnn: Classifier) -> Dataset:
-    """The trees learn from all of train, and the CNN from what its weights knew before as well."""
-    train, test = dataset.splits["train"], dataset.splits[dataset.scored]
-    records = records_of(train.images, cnn.preprocessing.canvas)
-    record = TrainingRecord(copies.picture_numbers(records, train.labels)[1])
-    learned = learned_by([replace(cnn, trained_on=record.inheriting(cnn.trained_on))], test)
-    if learned.all():
-        raise UserError(f"every image of {dataset.scored} is a copy of a training image")
-    unseen = test.take(np.flatnonzero(~learned))
-    return replace(dataset, splits=dataset.splits | {dataset.scored: unseen})
-
-
 def kept(path: Path, compute: Callable[[], np.ndarray]) -> tuple[np.ndarray, int]:
     """Scores and the seconds that they took, from an earlier start if it got that far."""
     if not path.exists():
@@ -126,4 +105,4 @@ def kept(path: Path, compute: Callable[[], np.ndarray]) -> tuple[np.ndarray, int
 
 
 if __name__ == "__main__":
-    run_command(main)
+    run_command(main, recipe=RECIPE)

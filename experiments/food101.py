@@ -8,12 +8,9 @@ import numpy as np
 import jaxconv
 from experiments.study import RESULTS, Study, required, summary_of, usable
 from jaxconv import Classifier, TrainConfig
-from jaxconv.cli.running import run_command
+from jaxconv.cli import run_command
 from jaxconv.data import Split
-from jaxconv.data.loader import Loader
-from jaxconv.data.probe import spread
-from jaxconv.evaluation import pictures, plots
-from jaxconv.evaluation.metrics import Evaluation, paired_difference
+from jaxconv.evaluation import Evaluation, paired_difference, pictures, plots
 from jaxconv.models import CaffeNet
 
 Run = Literal["caffenet", "caffenet-entropy", "caffenet-tuned", "vgg", "vgg-entropy"]
@@ -101,7 +98,7 @@ def main(
 
 def mean_bands(classifier: Classifier, train: Split) -> Any:
     """The mean of up to 500 training images, band by band."""
-    mean = Loader(train.images, classifier.preprocessing)(spread(len(train), 500)).mean(0)
+    mean = classifier.canvases(train.sample(500).images).mean(0)
     names = classifier.preprocessing.canvas.bands.names
     figure, axes = plots.panels(len(names), (2.9 * len(names), 2.5))
     for panel, name, band in zip(axes, names, np.moveaxis(mean, 2, 0), strict=True):
@@ -112,8 +109,8 @@ def mean_bands(classifier: Classifier, train: Split) -> Any:
 
 def examples(classifier: Classifier, test: Split) -> Any:
     """Photos above their five likeliest classes, with the true one in green."""
-    chosen = test.take(spread(len(test), 4))
-    canvases = Loader(chosen.images, classifier.preprocessing)(np.arange(len(chosen)))
+    chosen = test.sample(4)
+    canvases = classifier.canvases(chosen.images)
     found = np.exp(np.concatenate(list(classifier.log_probabilities(chosen.images))))
     figure, axes = plots.panels(len(chosen), (11, 4.4), rows=2)
     for i, label in enumerate(chosen.labels):
@@ -131,4 +128,5 @@ def examples(classifier: Classifier, test: Split) -> Any:
 
 
 if __name__ == "__main__":
-    run_command(main)
+    by_run = dict.fromkeys(("steps", "drop_every", "batch_size", "lr"), "the thesis's, by the run")
+    run_command(main, recipe=STEPPED | by_run | {"epochs": None})

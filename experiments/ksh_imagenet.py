@@ -6,13 +6,13 @@ from typing import Any
 
 import jaxconv
 from experiments.study import Study
-from jaxconv import TrainConfig
-from jaxconv.cli.running import run_command
+from jaxconv import TrainConfig, UserError
+from jaxconv.cli import run_command
+from jaxconv.data import with_margin
 from jaxconv.evaluation import pictures, plots
 from jaxconv.models import AlexNet, ConvNet
 from jaxconv.models.initial import Scheme
 from jaxconv.models.layers import LRN, Conv, MaxPool
-from jaxconv.training.defaults import with_margin
 
 PAPER: dict[str, Any] = {
     "epochs": 90,
@@ -45,6 +45,9 @@ def main(
 ) -> None:
     """Train the paper's network by its recipe. --help-all lists every training setting.
 
+    The defaults shown are the paper's. The demo has 8 epochs, batches of 50, a rate of 0.03 and
+    inputs of 67 pixels.
+
     Args:
         data: Class folders with train and val. Without it, a demo on 5,000 digits.
         out: The run folder: runs/ksh, or runs/ksh-demo.
@@ -55,6 +58,8 @@ def main(
         no_pca: Leave out the colour noise.
         one_tower: The paper's one-GPU net: half of conv1 to conv4.
     """
+    if no_pca and config.lighting:
+        raise UserError("--no-pca leaves out the noise that --lighting asks for: give one of them")
     config = config.with_defaults(parallel="data" if one_tower else "towers")
     out = out or Path("runs/ksh" if data else "runs/ksh-demo")
     study = Study("ksh_imagenet", config, data, out, ["filters.png"])
@@ -100,4 +105,4 @@ def ablated(model: ConvNet, no_lrn: bool, no_overlap: bool, one_tower: bool) -> 
 
 
 if __name__ == "__main__":
-    run_command(main)
+    run_command(main, recipe=PAPER | {"parallel": "towers", "lighting": 0.1})

@@ -1,14 +1,14 @@
 """Hamzić (2018): six small networks on photos of LEGO bricks."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 import jaxconv
 from experiments.study import Study, required, summary_of
 from jaxconv import TrainConfig
-from jaxconv.cli.running import run_command
+from jaxconv.cli import run_command
 from jaxconv.models import SmallCNN
-from jaxconv.training.folder import RunFolder
 
 CASES = {  # blocks, filters, epochs
     1: (3, 32, 10),
@@ -63,13 +63,16 @@ def main(
         )
         settings = config.with_defaults(**RECIPE, epochs=epochs)
         row: dict[str, Any] = {"case": f"{case}: {blocks} blocks of {filters}"}
-        if config.folds:
+        if config.folds and not config.fold:
             summary = jaxconv.cross_validate(model, dataset, settings, run)
             row |= {"top-1": summary["top1"], "deviation between folds": summary["top1_deviation"]}
         else:
             jaxconv.fit(model, dataset, settings, run)
             summary = summary_of(run)
-            last = [x["top1"] for x in RunFolder(run).read_metrics()[-200:]]
+            last = [
+                json.loads(x)["top1"]
+                for x in (run / "metrics.jsonl").read_text().splitlines()[-200:]
+            ]
             row |= {"train, last 200 batches": sum(last) / len(last), "top-1": summary["top1"]}
             row |= {"steps": summary["steps"], "seconds": summary["seconds"]}
         rows.append(row)
@@ -77,4 +80,4 @@ def main(
 
 
 if __name__ == "__main__":
-    run_command(main)
+    run_command(main, recipe=RECIPE | {"epochs": "10 or 20, by the case"})

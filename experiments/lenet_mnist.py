@@ -9,10 +9,8 @@ import numpy as np
 import jaxconv
 from experiments.study import Study, summary_of
 from jaxconv import TrainConfig, UserError
-from jaxconv.cli.running import run_command
-from jaxconv.data import Dataset, Split
-from jaxconv.data.images import Arrays
-from jaxconv.errors import check_positive
+from jaxconv.cli import check_positive, run_command
+from jaxconv.data import Arrays, Dataset, Split
 from jaxconv.models import LeNet, SmallCNN
 
 CAFFE: dict[str, Any] = {
@@ -63,6 +61,7 @@ def main(
         config = config.with_defaults(steps=1000)
     study = Study("lenet_mnist", config, data, out)
     dataset, out, rows = study.dataset, study.out, []
+    first_seed = config.seed or 0
     for variant in variants:
         model, recipe = (
             (MODERN_NET, MODERN) if variant == "modern" else (LeNet(init="paper"), CAFFE)
@@ -72,13 +71,13 @@ def main(
                 "bands": "red=0,green=1,blue=2" if variant == "colour" else "a=0,b=0,c=0"
             }
         inputs, summaries = with_same_digit(dataset) if variant == "same-digit" else dataset, []
-        for seed in range(config.seed, config.seed + seeds):
+        for seed in range(first_seed, first_seed + seeds):
             run = out / f"{variant}-seed{seed}"
             jaxconv.fit(model, inputs, replace(config.with_defaults(**recipe), seed=seed), run)
             summaries.append(summary_of(run))
         top1 = [summary["top1"] for summary in summaries]
         rows.append({
-            "input": variant + " (leaks the label)" * (variant == "same-digit"),
+            "input": "same-digit (leaks the label)" if variant == "same-digit" else variant,
             "top-1": float(np.mean(top1)), "lowest": min(top1), "highest": max(top1),
             "loss": f"{np.mean([summary['loss'] for summary in summaries]):.4f}",
             "seconds a run": max(summary["seconds"] for summary in summaries),
@@ -104,4 +103,4 @@ def with_same_digit(dataset: Dataset) -> Dataset:
 
 
 if __name__ == "__main__":
-    run_command(main)
+    run_command(main, recipe=CAFFE | {"epochs": None})

@@ -5,15 +5,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxconv import Classifier, TrainConfig
-from jaxconv.cli.tables import print_table, write_csv
-from jaxconv.data import Dataset, digits, open_dataset
-from jaxconv.data.survey import without_unreadable
-from jaxconv.errors import UserError
-from jaxconv.evaluation import plots
-from jaxconv.evaluation.scoring import method_of
-from jaxconv.files import local_path
-from jaxconv.outputs import Outputs
+from jaxconv import Classifier, TrainConfig, UserError
+from jaxconv.cli import Outputs, local_path, print_table, write_csv
+from jaxconv.data import Dataset, digits, open_dataset, without_unreadable
+from jaxconv.evaluation import method_of, plots
 
 MOST_COLUMNS = 7
 """A wider table is printed on its side."""
@@ -36,7 +31,7 @@ class Study:
     ) -> None:
         self.dataset = open_dataset(data, **config.table_options) if data else digits()
         self.out, self.method = local_path(out), method_of(config.crops or 1)
-        self.outputs = Outputs(f"the {name} study", config.overwrite, self.dataset.inputs)
+        self.outputs = Outputs(f"the {name} study", bool(config.overwrite), self.dataset.inputs)
         self.outputs.check(*(self.out / file for file in files))
 
     def save(self, figure: Any, name: str) -> None:

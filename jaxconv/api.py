@@ -5,37 +5,51 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 import flax.linen as nn
 import numpy as np
+import optax
 
-from jaxconv import interop, models
+from jaxconv import interop, models, training
 from jaxconv.analysis import boosting
 from jaxconv.classifier import DESCRIPTION, TREES, WEIGHTS, Classifier
 from jaxconv.console import note
 from jaxconv.data import Dataset, open_dataset
-from jaxconv.data.sources import Data
+from jaxconv.data.examples import check_trainable
+from jaxconv.data.sources import Data, open_datasets
 from jaxconv.data.sources.folders import check_not_a_class
 from jaxconv.errors import UserError
 from jaxconv.evaluation import scoring
 from jaxconv.evaluation.metrics import Evaluation, balance_of
 from jaxconv.files import as_json, check_unused, local_path, read_json
 from jaxconv.models import ConvNet
+from jaxconv.models.calling import Variables, check_module
+from jaxconv.models.description import has_own_code
 from jaxconv.outputs import Outputs, check_outside
 from jaxconv.parallel import processes
 from jaxconv.parallel.devices import find_devices
-from jaxconv.training.config import TrainConfig
+from jaxconv.planning.config import TrainConfig
+from jaxconv.planning.network import Start
+from jaxconv.planning.transfer import check_same_weights
+from jaxconv.runs.callbacks import Callback
 
 Source = str | Path | Classifier
+Model = nn.Module | str | Classifier | None
+Checkpoint = Literal["best", "latest"]
 
 
 def fit(
-    model: nn.Module | str | Classifier | None,
+    model: Model,
     data: Data,
     config: TrainConfig | None = None,
     out: str | Path | None = None,
     val: Data | None = None,
+    *,
+    optimizer: optax.GradientTransformation | None = None,
+    loss: training.Loss | None = None,
+    callbacks: Sequence[Callback] = (),
+    variables: Variables | None = None,
 ) -> Classifier:
     """Train, or resume the run in `out`. Without `out` nothing is kept on disk.
 
@@ -44,32 +58,30 @@ def fit(
             Linen module that maps NHWC images to logits. To fine-tune, give a `Classifier`, or
             set `config.weights`, with which the model may be None.
         val: validation data, in place of any that `data` has.
+        optimizer: any optax transformation, in place of the settings for the update and the rate.
+        loss: `loss(logits, labels)`, with one number an example, in place of the cross-entropy.
+        callbacks: each is called as `callback(state, metrics)` after every step.
+        variables: the initial weights, or some of them, as `model.init` gives them.
+
+    >>> config = jaxconv.TrainConfig(steps=3, batch_size=8)
+    >>> jaxconv.fit("lenet", "photos/", config, optimizer=optax.adamw(1e-3))
+    top-1 ...
+    Classifier(2 classes, input (16, 16, 3))
     """
-    from jaxconv.training.examples import check_trainable
-    from jaxconv.training.run import run  # orbax takes a second to import
+    from jaxconv.runs.run import run  # orbax takes a second to import
 
-    config = config or TrainConfig()
-    if config.solver:
-        from jaxconv.interop.caffe import solver_settings
-
-        config = config.with_defaults(**solver_settings(config.solver))
-    if config.folds and not config.fold:
-        raise UserError(
-            "this trains one model: give --fold too, or use jaxconv train or jaxconv.cross_validate"
-        )
-    count = processes.join(config.coordinator, config.processes, config.process_id)
+    config = _with_solver(config or TrainConfig())
+    _check_arguments(config, val, optimizer, loss, callbacks)
+    count = processes.join_processes(config.coordinator, config.processes, config.process_id)
     if count > 1 and not out:
         raise UserError("several processes need a folder that they share: give `out`")
-    devices = find_devices(
-        config.devices, 2 if config.parallel in ("towers", "hybrid") else 1, count
-    )
-    network, pretrained = _starting_point(model, config.weights)
-    dataset = open_dataset(data, **config.table_options)
+    is_split = config.parallel in ("towers", "hybrid")
+    devices = find_devices(config.devices, cpu_default=2 if is_split else 1, processes=count)
+    start = _starting_point(model, config.weights, variables)
+    dataset, *others = open_datasets([data] if val is None else [data, val], config.table_options)
     check_trainable(dataset)
-    if val is not None:
-        dataset = _with_validation(dataset, open_dataset(val, **config.table_options))
-    if isinstance(network, ConvNet):
-        network = network.with_classes(len(dataset.classes))
+    if others:
+        dataset = _with_validation(dataset, *others)
     if config.cache_dir:
         check_outside(local_path(config.cache_dir), dataset.inputs)
     with ExitStack() as stack:
@@ -77,23 +89,31 @@ def fit(
         if out and not (folder / "config.json").exists():  # a run that is there may go on
             check_outside(folder, dataset.inputs)
             check_not_a_class(folder, dataset.classes)
-        return run(network, dataset, config, folder, devices, pretrained)
+        return run(start, dataset, config, folder, devices, optimizer, loss, callbacks)
 
 
 def cross_validate(
-    model: nn.Module | str | Classifier | None, data: Data, config: TrainConfig, out: str | Path
+    model: Model, data: Data, config: TrainConfig, out: str | Path, **options: Any
 ) -> dict[str, Any]:
-    """Train each of `config.folds` folds of the training images in a subfolder of `out`."""
-    if not config.folds:
-        raise UserError("cross-validation needs the number of folds")
+    """Train each of `config.folds` folds of the training images in a subfolder of `out`.
+
+    The `options` are `fit`'s keywords.
+
+    >>> config = jaxconv.TrainConfig(steps=3, batch_size=8, folds=2)
+    >>> jaxconv.cross_validate("lenet", "photos/", config, "runs/folds")["split"]
+    top-1 ...
+    '2 folds of train'
+    """
+    if not config.folds or config.fold:
+        raise UserError("cross-validation trains every fold: give --folds, and leave out --fold")
     out, dataset, summaries = local_path(out), open_dataset(data, **config.table_options), []
     if not (out / "fold1").exists():
         check_unused(out)
-    outputs = Outputs("cross-validation", config.overwrite)
+    outputs = Outputs("cross-validation", bool(config.overwrite))
     outputs.check(out / "summary.json")
     for fold in range(1, config.folds + 1):
         note(f"Fold {fold} of {config.folds}")
-        fit(model, dataset, replace(config, fold=fold), out / f"fold{fold}")
+        fit(model, dataset, replace(config, fold=fold), out / f"fold{fold}", **options)
         summaries.append(read_json(out / f"fold{fold}/summary.json"))
     counts, top1 = [x["count"] for x in summaries], [x["top1"] for x in summaries]
     averaged = [
@@ -120,22 +140,37 @@ def cross_validate(
     return summary
 
 
-def load(source: Source, model: nn.Module | None = None) -> Classifier:
+def load(
+    source: Source, model: nn.Module | None = None, checkpoint: Checkpoint | None = None
+) -> Classifier:
     """Open a run, a model folder, `hf:OWNER/NAME`, or a .safetensors, .pth or .caffemodel file.
 
-    `model` is needed only for a user's own module, and for a caffemodel that lacks its network.
+    Args:
+        model: only for a user's own module, and for a caffemodel that lacks its network.
+        checkpoint: of a run, in place of its finished model. A run that is unfinished or still
+            going opens at the best on validation, or at the latest if it has not validated.
+
+    >>> jaxconv.load("runs/photos", checkpoint="latest").classes
+    ['cat', 'dog']
     """
+    if checkpoint not in (None, *get_args(Checkpoint)):
+        raise UserError(f"a checkpoint is best or latest, not {checkpoint!r}")
+    is_local = not isinstance(source, Classifier) and not str(source).startswith("hf:")
+    if is_local and ((run := local_path(str(source))) / "checkpoints").exists():
+        is_unfinished = not (run / "summary.json").exists() and any(run.glob("checkpoints/[0-9]*"))
+        if checkpoint or is_unfinished:
+            from jaxconv.runs.opening import open_checkpoint
+
+            return open_checkpoint(run, checkpoint or "best", model)
+    elif checkpoint:
+        raise UserError(f"{source} is not a run with checkpoints: leave out --checkpoint")
     if isinstance(source, Classifier):
         return source
-    if str(source).startswith("hf:"):
+    if not is_local:
         return interop.pytorch.load_from_hub(str(source).removeprefix("hf:"))
     path = local_path(source)
     for folder in (path.parent,) if path.name in (DESCRIPTION, WEIGHTS) else (path, path / "model"):
         if (folder / DESCRIPTION).exists():
-            if (folder.parent / "checkpoints").exists() and not (
-                folder.parent / "summary.json"
-            ).exists():
-                note(f"{folder.parent} is being extended: this is the model from before that")
             kind = boosting.BoostedClassifier if (folder / TREES).exists() else Classifier
             return kind.open(folder, model)
     if path.is_file() and path.suffix.lower() in (".safetensors", ".pth", ".pt", ".bin"):
@@ -146,8 +181,8 @@ def load(source: Source, model: nn.Module | None = None) -> Classifier:
         )
     if (path / "summary.json").exists() and (path / "config.json").exists():
         raise UserError(f"{path} has lost its model: its training command makes it again")
-    if (path / "checkpoints").exists():
-        raise UserError(f"{path} has not finished: run its training command again")
+    if (path / "config.json").exists() and (path / "checkpoints").exists():
+        raise UserError(f"{path} has no checkpoint yet: let its training command run on")
     if (path / "fold1").exists():
         raise UserError(f"{path} holds a model for each fold: give one, such as {path / 'fold1'}")
     problem = f"it holds no {DESCRIPTION}" if path.exists() else "no such file or folder"
@@ -164,7 +199,12 @@ def evaluate(
     batch_size: int | None = None,
     skip_unreadable: bool = False,
 ) -> Evaluation:
-    """Score a classifier, or the mean probabilities of several, on test or else validation."""
+    """Score a classifier, or the mean probabilities of several, on test or else validation.
+
+    >>> result = jaxconv.evaluate("runs/photos", "photos/")
+    >>> result.confusion.shape
+    (2, 2)
+    """
     members = [load(x) for x in ([classifiers] if isinstance(classifiers, Source) else classifiers)]
     name, images, learned = scoring.split_to_score(
         members, open_dataset(data), split, skip_unreadable
@@ -180,32 +220,60 @@ def boost(
     seed: int = 0,
     **settings: Any,
 ) -> boosting.Boosted:
-    """Grow trees on a layer's activations. Further `settings` are XGBoost's, such as `eta`."""
+    """Grow trees on a layer's activations. Further `settings` are XGBoost's, such as `eta`.
+
+    >>> jaxconv.boost("runs/photos", "photos/", rounds=2).summary()["rounds"]
+    2
+    """
     return boosting.boost(load(network), open_dataset(data), layer, rounds, seed, **settings)
 
 
-def _starting_point(
-    model: nn.Module | str | Classifier | None, weights: str | None
-) -> tuple[nn.Module, Classifier | None]:
-    from jaxconv.training.transfer import check_same_weights
+def _with_solver(config: TrainConfig) -> TrainConfig:
+    """A solver was asked for, so it wins over a recipe. Settings that are given win over it."""
+    if not config.solver:
+        return config
+    settings = interop.caffe.solver_settings(config.solver)
+    return TrainConfig(**config.given()).with_defaults(**settings).with_defaults(**config.values())
 
-    network = models.by_name(model) if isinstance(model, str) else model
-    if not weights and isinstance(network, nn.Module):
-        return network, None
-    if isinstance(network, Classifier) and not weights:
-        pretrained = network
-    elif weights and not isinstance(network, Classifier):
-        is_caffe = weights.lower().endswith(".caffemodel")
-        pretrained = load(weights, network if is_caffe else None)
-    else:
+
+def _check_arguments(
+    config: TrainConfig, val: object, optimizer: object, loss: object, callbacks: object
+) -> None:
+    if config.folds and not config.fold:
         raise UserError(
-            "give a model, a Classifier or `weights` to start from, and only one source"
+            "this trains one model: give --fold too, or use jaxconv train or jaxconv.cross_validate"
         )
-    if not isinstance(pretrained.model, ConvNet) or type(pretrained) is not Classifier:
-        raise UserError("only a plain network made from a table of layers can be fine-tuned")
-    if isinstance(network, ConvNet):
-        check_same_weights(network, pretrained, weights)
-    return pretrained.model, pretrained
+    if config.folds and val is not None:
+        raise UserError("--folds takes validation data from train: leave out --val")
+    if optimizer is not None and not all(hasattr(optimizer, x) for x in ("init", "update")):
+        raise UserError(f"`optimizer=` takes an optax transformation, not {optimizer!r}")
+    if loss is not None and not callable(loss):
+        raise UserError(f"`loss=` takes a function of logits and labels, not {loss!r}")
+    if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
+        raise UserError("`callbacks=` takes a list of functions of the state and the metrics")
+
+
+def _starting_point(model: Model, weights: str | None, variables: Variables | None) -> Start:
+    network = models.by_name(model) if isinstance(model, str) else model
+    sources = isinstance(network, Classifier) + bool(weights) + (variables is not None)
+    if sources > 1 or (network is None and not weights):
+        raise UserError("give a model, and at most one of a Classifier, `weights` and `variables`")
+    if isinstance(network, Classifier):
+        source = network
+    elif weights:
+        is_needed = weights.lower().endswith(".caffemodel") or (network and has_own_code(network))
+        source = load(weights, network if is_needed else None)
+        if isinstance(network, ConvNet) and isinstance(source.model, ConvNet):
+            check_same_weights(network, source, weights)
+        elif network not in (None, source.model):
+            raise UserError(f"{weights} brings its own network: leave out the model")
+    else:
+        assert network is not None
+        check_module(network)
+        return Start(network, variables=variables)
+    if type(source) is not Classifier:
+        raise UserError("trees cannot be fine-tuned: give the network that they were grown on")
+    return Start(source.model, source)
 
 
 def _with_validation(dataset: Dataset, other: Dataset) -> Dataset:

@@ -16,6 +16,7 @@ import safetensors.numpy
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxconv import inference
+from jaxconv.data.batching import Batches
 from jaxconv.data.images import Images
 from jaxconv.data.inputs import Inputs, open_inputs
 from jaxconv.data.loader import Loader
@@ -24,11 +25,12 @@ from jaxconv.data.record import TrainingRecord
 from jaxconv.data.screening import Findings, ScreeningLoader, note_unsuited_sizes
 from jaxconv.errors import UserError, reading
 from jaxconv.files import as_json, local_path, read_json, replacing
-from jaxconv.models import ConvNet, table
-from jaxconv.models.calling import Variables, abstract_variables
+from jaxconv.models import ConvNet, description, table
+from jaxconv.models.calling import Variables, abstract_variables, check_shapes, check_width
 from jaxconv.outputs import Outputs
-from jaxconv.parallel.devices import scoring_precision
-from jaxconv.parallel.layout import Layout
+from jaxconv.parallel.devices import default_precision, scoring_precision
+from jaxconv.parallel.layout import Layout, to_host
+from jaxconv.training import TrainState
 
 DESCRIPTION, WEIGHTS, TREES = "model.json", "weights.safetensors", "trees.ubj"
 
@@ -58,6 +60,31 @@ class Classifier:
     def __post_init__(self) -> None:
         if unknown := {self.trained_in, self.precision or "float32"} - {"float32", "bfloat16"}:
             raise UserError(f"a precision is float32 or bfloat16, not {unknown.pop()!r}")
+
+    @classmethod
+    def from_state(
+        cls, model: nn.Module, state: TrainState, batches: Batches, trained_in: str | None = None
+    ) -> "Classifier":
+        """The result of a loop of your own, with the classes and preprocessing of its `batches`.
+
+        `trained_in` is the `precision` that the step was given, if any.
+
+        >>> stream = jaxconv.data.batches(jaxconv.data.digits(), batch_size=64)
+        >>> state = jaxconv.init_state(LeNet(), optax.sgd(0.01), jax.random.key(0), (28, 28, 1))
+        >>> jaxconv.Classifier.from_state(LeNet(), state, stream)
+        Classifier(10 classes, input (28, 28, 1))
+        """
+        variables, shape = to_host(state.eval_variables), batches.input_shape
+        check_shapes(variables, abstract_variables(model, shape), "the state")
+        check_width(model, shape, len(batches.classes))
+        return cls(
+            model,
+            variables,
+            batches.preprocessing,
+            batches.classes,
+            batches.examples.trained_on,
+            trained_in=trained_in or default_precision(jax.local_devices()),
+        )
 
     @property
     def scoring_precision(self) -> str:
@@ -115,6 +142,11 @@ class Classifier:
     def screened(self, images: Images, findings: Findings | None = None) -> ScreeningLoader:
         loader = Loader(images, self.preprocessing)
         return ScreeningLoader(loader, self.levels, findings or Findings())
+
+    def canvases(self, images: Images, indices: np.ndarray | None = None) -> np.ndarray:
+        """A split's images at the size and in the bands from which the inputs are cropped."""
+        load = Loader(images, self.preprocessing)
+        return load(np.arange(len(images)) if indices is None else indices)
 
     def _up_to(self, layer: str) -> ConvNet:
         if not isinstance(self.model, ConvNet):
@@ -199,21 +231,32 @@ class Classifier:
             arrays["/".join(quote(part, safe="") for part in path)] = np.asarray(value, order="C")
         if self.preprocessing.mean_image is not None:
             arrays["mean_image"] = np.ascontiguousarray(self.preprocessing.mean_image)
-        description = {
+        facts: dict[str, Any] = {
             "classes": self.classes,
             "preprocessing": self.preprocessing.to_json(),
-            "network": describe(self.model),
+            "network": description.describe(self.model),
             "trained_in": self.trained_in,
             "trained_on": record,
         }
+        if self.variables and description.has_own_code(self.model):
+            shape = self.preprocessing.input_shape
+            facts["sample_outputs"] = description.sample_outputs(self.model, self.variables, shape)
         return {
-            DESCRIPTION: as_json(description).encode,
+            DESCRIPTION: as_json(facts).encode,
             WEIGHTS: partial(safetensors.numpy.save, arrays),
         }
 
     @classmethod
-    def open(cls, folder: Path, model: nn.Module | None = None) -> "Classifier":
-        """`model` is needed for a user's own module, whose code is not stored."""
+    def open(
+        cls,
+        folder: Path,
+        model: nn.Module | None = None,
+        read_variables: Callable[[Variables], Variables] | None = None,
+    ) -> "Classifier":
+        """`model` is needed for a user's own module, whose code is not stored.
+
+        `read_variables` is given the variables' shapes, and takes the place of the stored weights.
+        """
         stored = read_json(folder / DESCRIPTION)
         with reading(folder / WEIGHTS, "weights"):
             arrays = safetensors.numpy.load_file(folder / WEIGHTS)
@@ -224,36 +267,20 @@ class Classifier:
             record = TrainingRecord.from_stored(
                 stored.get("trained_on"), arrays, preprocessing.canvas
             )
-            network, classes = stored["network"], list(stored["classes"])
-            if model is None and "module" in network:
-                raise UserError(
-                    f"{folder} holds weights for your own module {network['module']}: "
-                    "open it in Python with jaxconv.load(path, model=your_module)"
-                )
-            model = model or ConvNet(table.from_json(network["layers"]), network["image_size"])
-            expected = abstract_variables(model, preprocessing.input_shape)
-        variables = unflatten_dict(
-            {tuple(map(unquote, k.split("/"))): v for k, v in arrays.items()}
-        )
+            classes, shape = list(stored["classes"]), preprocessing.input_shape
+            if model is None:
+                model = description.rebuild(stored["network"], folder)
+            elif isinstance(model, ConvNet) and cls is Classifier:
+                model = model.with_classes(len(classes))  # as `fit` did
+            expected = abstract_variables(model, shape)
+        if read_variables:
+            variables = read_variables(expected)
+        else:
+            paths = {tuple(map(unquote, name.split("/"))): x for name, x in arrays.items()}
+            variables = unflatten_dict(paths)
         check_shapes(variables, expected, folder / WEIGHTS)
+        if "sample_outputs" in stored and not read_variables:
+            found = description.sample_outputs(model, variables, shape)
+            description.check_outputs(found, stored["sample_outputs"], folder)
         trained_in = stored.get("trained_in", "float32")
         return cls(model, variables, preprocessing, classes, record, trained_in=trained_in)
-
-
-def describe(model: nn.Module) -> dict[str, Any]:
-    if isinstance(model, ConvNet):
-        return {"image_size": model.image_size, "layers": table.to_json(model.layers)}
-    return {"module": type(model).__qualname__}
-
-
-def check_shapes(found: Variables, expected: Variables, source: object) -> None:
-    def shapes(variables: Variables) -> dict[str, Sequence[int]]:
-        return {name: value.shape for name, value in flatten_dict(variables, sep="/").items()}
-
-    has, needs = shapes(found), shapes(expected)
-    for name in {**needs, **has}:
-        if has.get(name) != needs.get(name):
-            raise UserError(
-                f"{source} does not fit the network: for {name} it has {has.get(name, 'nothing')} "
-                f"and the network needs {needs.get(name, 'nothing')}"
-            )

@@ -22,16 +22,24 @@ def reading(source: object, kind: str) -> Iterator[None]:
         raise UserError(f"{source}: cannot be read as {kind} ({cause})") from error
 
 
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:200]
+
+
 def some(items: Sequence[object], limit: int = 5) -> str:
     """The first few items, for a message."""
     more = f" and {len(items) - limit:,} more" if len(items) > limit else ""
     return ", ".join(map(str, items[:limit])) + more
 
 
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
 def check_positive(**flags: float | None) -> None:
     for name, value in flags.items():
         if value is not None and not value > 0:
-            raise UserError(f"--{name.replace('_', '-')} must be above 0, not {value}")
+            raise UserError(f"{flag(name)} must be above 0, not {value}")
 
 
 def needs_extra(package: str, purpose: str, extra: str = "all") -> Any:
@@ -45,3 +53,12 @@ def needs_extra(package: str, purpose: str, extra: str = "all") -> Any:
 def nearest(value: int, unit: int) -> str:
     """The multiples of `unit` either side of `value`, for a message."""
     return " or ".join(str(x) for x in (value - value % unit, value + -value % unit) if x)
+
+
+def check_divides(batch_size: int, shards: int, parts: int = 1) -> None:
+    if batch_size % (shards * parts):
+        each = f" of {parts} parts" if parts > 1 else ""
+        raise UserError(
+            f"a batch of {batch_size} does not divide into {shards} data shards{each}: "
+            f"use {nearest(batch_size, shards * parts)} as --batch-size"
+        )

@@ -10,7 +10,7 @@ from typing import Any
 
 from jaxconv.errors import UserError, reading, some
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 PARTIAL = ".partial"
 
 
@@ -62,12 +62,16 @@ def as_json(content: dict[str, Any]) -> str:
 def read_json(path: Path) -> dict[str, Any]:
     with reading(path, "a jaxconv file"):
         content: dict[str, Any] = json.loads(path.read_bytes())
-        if (version := content.pop("format_version")) > FORMAT_VERSION:
-            raise UserError(
-                f"{path} has format version {version}, and this jaxconv reads up to "
-                f"{FORMAT_VERSION}: upgrade jaxconv"
-            )
+        check_version(content.pop("format_version"), path)
     return content
+
+
+def check_version(version: int, path: Path) -> None:
+    if version > FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format version {version}, and this jaxconv reads up to "
+            f"{FORMAT_VERSION}: upgrade jaxconv"
+        )
 
 
 def cache_folder() -> Path:

@@ -11,12 +11,12 @@ import numpy as np
 from jax import Array
 
 from jaxconv.console import if_slow, progress
-from jaxconv.data.batches import in_order, prefetched
 from jaxconv.data.loader import Loader, Ready
 from jaxconv.data.preprocessing import Preprocessing
+from jaxconv.data.sampling import in_order, prefetched
 from jaxconv.data.screening import ScreeningLoader
 from jaxconv.errors import UserError, check_positive
-from jaxconv.models.calling import Variables, matmul_precision, mode
+from jaxconv.models.calling import Variables, apply_in_evaluation
 from jaxconv.parallel.layout import Layout
 
 _PIXELS_PER_DEVICE = {"cpu": 16 * 224 * 224, "other": 128 * 224 * 224}
@@ -27,15 +27,9 @@ Batch = tuple[int, Array]
 """How many rows count, and the canvases on the devices."""
 
 
-def apply(model: nn.Module, precision: str, variables: Variables, inputs: Array) -> Array:
-    with matmul_precision(precision):
-        outputs = model.apply(variables, inputs.astype(precision), **mode(model, False))
-    return jnp.asarray(outputs, jnp.float32)
-
-
 def outputs_of(model: nn.Module, precision: str) -> Callable[..., Array]:
     def outputs(variables: Variables, view: View, canvases: Array) -> Array:
-        return apply(model, precision, variables, view[0].view(canvases, view[1]))
+        return apply_in_evaluation(model, precision, variables, view[0].view(canvases, view[1]))
 
     return outputs
 
@@ -59,7 +53,7 @@ class Forward:
     """`function(variables, view, canvases)`, launched on a layout."""
 
     def __init__(self, layout: Layout, function: Callable[..., Array]) -> None:
-        self.layout, self.launch = layout, layout.launch_forward(function)
+        self.layout, self.launch = layout, layout.compile_forward(function)
         self.compiled: dict[tuple[int, ...], Any] = {}
 
     def compile(self, variables: Variables, view: View, canvases: Any) -> Any:

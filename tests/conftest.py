@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import contextmanager
 from functools import partial
@@ -12,8 +13,20 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # several proce
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
-# The tests compile many tiny programs and run each once or twice.
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 " + os.environ.get("XLA_FLAGS", "")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--optimised", action="store_true", help="compile as for users, which is slow")
+
+
+def pytest_configure(config):
+    """The tests compile many tiny programs and run each once or twice."""
+    if not config.getoption("optimised"):
+        flags = ["--xla_backend_optimization_level=0", os.environ.get("XLA_FLAGS", "")]
+        if jax.__version_info__ < (0, 11):  # later ones have only the slower code generator
+            flags.append("--xla_cpu_use_fusion_emitters=false")
+        os.environ["XLA_FLAGS"] = " ".join(flags).strip()
+    gc.set_threshold(100_000)  # tracing makes many objects, and few of them are garbage
 
 
 def pytest_collection_modifyitems(items):
@@ -74,10 +87,9 @@ def cuda_forms(monkeypatch):
 def as_gpu(cuda_forms, monkeypatch):
     """Every choice is made as for a GPU with bfloat16 and 10 GB to spare."""
     monkeypatch.setattr("jaxconv.parallel.layout.Layout.platform", "gpu")
-    for module in ("parallel.devices", "training.job"):
-        monkeypatch.setattr(f"jaxconv.{module}.computes_bfloat16", lambda _: True)
-    for module in ("placement", "programs"):
-        monkeypatch.setattr(f"jaxconv.training.{module}.free_memory", lambda _: 10**10)
+    monkeypatch.setattr("jaxconv.parallel.devices.computes_bfloat16", lambda _: True)
+    for module in ("placement", "feeds"):
+        monkeypatch.setattr(f"jaxconv.runs.{module}.free_memory", lambda _: 10**10)
 
 
 @pytest.fixture

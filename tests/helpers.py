@@ -3,20 +3,26 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import jax
 import numpy as np
 from PIL import Image
 
-from jaxconv import Classifier
+from jaxconv import Classifier, TrainConfig
+from jaxconv.data import open_dataset
 from jaxconv.data.bands import Bands
 from jaxconv.data.canvas import Canvas
+from jaxconv.data.examples import read_examples
 from jaxconv.data.preprocessing import Preprocessing
 from jaxconv.models import ConvNet
 from jaxconv.models.calling import abstract_variables
 from jaxconv.models.layers import LRN, BatchNorm, Conv, Dense, Dropout, MaxPool, ReLU
-from jaxconv.training.job import complete, draft_job
+from jaxconv.planning.facts import Facts
+from jaxconv.planning.network import Start
+from jaxconv.planning.plan import make_plan
 
 ROOT = Path(__file__).parents[1]
 
@@ -75,8 +81,29 @@ def tiny_net(classes=3):
     )
 
 
-def prepare(*arguments):
-    return complete(draft_job(*arguments))
+def drafted(data, start=None, config=None, **settings):
+    """The plan before the scan, and the facts of the sample. `start` is a model or a classifier."""
+    start = start or tiny_net()
+    start = Start(start.model, start) if isinstance(start, Classifier) else Start(start)
+    config = config or TrainConfig(**settings)
+    facts = Facts.from_sample(open_dataset(data), config.bands)
+    plan_for = partial(make_plan, config, start, "float32", None, None)
+    return plan_for(facts), facts, plan_for, start
+
+
+def planned(data, start=None, config=None, **settings):
+    """The plan after the scan, and the examples."""
+    draft, facts, plan_for, start = drafted(data, start, config, **settings)
+    read = {name: facts.dataset.splits[name] for name in draft.splits.read}
+    examples = read_examples(
+        replace(facts.dataset, splits=read),
+        draft.preprocessing.canvas,
+        draft.splits.holdout,
+        start.trained_on,
+        skip_unreadable=draft.skip_unreadable,
+        any_scale=draft.any_scale,
+    )
+    return plan_for(replace(facts, examples=examples)), examples
 
 
 def read_metrics(run):

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxconv.classifier import Classifier
 from jaxconv.errors import UserError
-from jaxconv.models.calling import Variables, mode
+from jaxconv.models.calling import Variables, apply_in_evaluation
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,9 +74,7 @@ class Attacker:
 
         def log_odds(variables: Variables, pixels: Array, labels: Array) -> Array:
             """Its gradient has the signs of the log-probability's, and never underflows."""
-            logits = jnp.asarray(
-                model.apply(variables, preprocessing.view(pixels), **mode(model, False))
-            )
+            logits = apply_in_evaluation(model, "float32", variables, preprocessing.view(pixels))
             own = jax.nn.one_hot(labels, logits.shape[1], dtype=bool)
             return logits.sum(where=own) - jax.nn.logsumexp(logits, 1, where=~own).sum()
 

@@ -19,7 +19,7 @@ from jaxconv.data.screening import Findings
 from jaxconv.data.survey import records_of
 from jaxconv.errors import UserError, check_positive, needs_extra, reading
 from jaxconv.evaluation.metrics import Evaluation, paired_difference
-from jaxconv.evaluation.scoring import HELD_OUT, learned_by, score
+from jaxconv.evaluation.scoring import learned_by, score
 from jaxconv.models import ConvNet, table
 
 MOST_FEATURE_BYTES = 16 * 10**9
@@ -47,7 +47,9 @@ class BoostedClassifier(Classifier):
         return super()._files() | {TREES: partial(self.booster.save_raw, "ubj")}
 
     @classmethod
-    def open(cls, folder: Path, model: Any = None) -> "BoostedClassifier":
+    def open(
+        cls, folder: Path, model: Any = None, read_variables: Any = None
+    ) -> "BoostedClassifier":
         xgboost = needs_extra("xgboost", f"The trees of {folder}")
         with reading(folder / TREES, "XGBoost's trees"):
             booster = xgboost.Booster(model_file=folder / TREES)
@@ -93,7 +95,7 @@ def boost(
 ) -> Boosted:
     needs_extra("xgboost", "Boosting")
     check_positive(rounds=rounds)
-    seed %= 2**31
+    seed = int(seed) % 2**31
     if not isinstance(network.model, ConvNet) or type(network) is not Classifier:
         raise UserError("boosting needs a plain network made from a table of layers")
     layer = layer or feature_layer(network.model)
@@ -103,7 +105,13 @@ def boost(
             f"the outputs of {layer}, {shape}, would take over 16 GB: use a later --layer"
         )
     splits, trained_on = _three_splits(network, dataset, seed)
-    name = "test" if "test" in dataset.splits else "val" if "val" in dataset.splits else HELD_OUT
+    name = (
+        "test"
+        if "test" in dataset.splits
+        else "val"
+        if "val" in dataset.splits
+        else holdout.HELD_OUT
+    )
     features = {
         part: (np.concatenate(list(network.activations(split.images, layer))), split)
         for part, split in splits.items()

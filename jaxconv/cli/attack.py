@@ -33,14 +33,17 @@ def main(
         epsilon: The largest change, in levels of 0 to 255: 4, or 48 for `fool`.
         steps: 10 for `pgd`, and 40 for `fool`.
         target: The class to reach, by name or number, instead of any other.
+
+    Examples:
+        jaxconv attack runs/photos photos/cat --method fgsm --epsilon 8
     """
     import numpy as np
     from PIL import Image
 
     from jaxconv.analysis.attacks import Attacker
-    from jaxconv.data.batches import in_order
     from jaxconv.data.inputs import open_inputs
     from jaxconv.data.loader import Loader
+    from jaxconv.data.sampling import in_order
     from jaxconv.data.sources.folders import check_not_a_class
 
     check_positive(steps=steps)

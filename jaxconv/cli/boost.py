@@ -32,6 +32,9 @@ def main(
         features: An .npz file to write the features, labels and image names to.
         overwrite: Replace that file even if it is not as boost left it.
         rounds: At most; growing stops when the validation loss has not fallen for 20.
+
+    Examples:
+        jaxconv boost runs/photos photos/ --rounds 20 --layer pool4
     """
     import numpy as np
 

@@ -12,6 +12,9 @@ def main(data: str, /, table: TableOptions, json: bool = False, bands: str | Non
     Args:
         data: Anything that `jaxconv train` takes.
         bands: As for `jaxconv train`.
+
+    Examples:
+        jaxconv check photos/
     """
     from jaxconv.data import open_dataset
     from jaxconv.data.inventory import inventory

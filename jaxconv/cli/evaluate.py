@@ -19,6 +19,7 @@ def main(
     crops: Literal[1, 10] = 1,
     dense: tuple[int, ...] = (),
     split: Literal["train", "val", "test"] | None = None,
+    checkpoint: Literal["best", "latest"] | None = None,
     skip_unreadable: bool = False,
     batch_size: int | None = None,
     devices: int | None = None,
@@ -33,8 +34,13 @@ def main(
         crops: The centre, or the centre, the corners and their mirror images.
         dense: Slide the network over whole pictures with these short sides, as VGG did.
         split: By default test if there is one, else validation.
+        checkpoint: Of a run, in place of its model. An unfinished run opens at its best.
         precision: By default that of training, on devices that have it; else float32.
         any_scale: Do not refuse 16-bit and float images whose values are unlike training's.
+
+    Examples:
+        jaxconv evaluate runs/photos photos/
+        jaxconv evaluate runs/photos photos/ --checkpoint best --json
     """
     from jaxconv.parallel.devices import find_devices
 
@@ -44,7 +50,12 @@ def main(
     chosen = find_devices(devices)
     result = jaxconv.evaluate(
         [
-            replace(jaxconv.load(path), devices=chosen, precision=precision, any_scale=any_scale)
+            replace(
+                jaxconv.load(path, checkpoint=checkpoint),
+                devices=chosen,
+                precision=precision,
+                any_scale=any_scale,
+            )
             for path in paths[:-1]
         ],
         jaxconv.data.open_dataset(paths[-1], **table.table_options),

@@ -13,6 +13,9 @@ def main(model: str, /, out: Path, overwrite: bool = False) -> None:
         model: A run, a model, or pretrained weights.
         out: The .onnx file.
         overwrite: Replace it even if it is not as export left it.
+
+    Examples:
+        jaxconv export runs/photos --out photos.onnx
     """
     from jaxconv.data.sources.folders import check_not_a_class
     from jaxconv.interop import onnx

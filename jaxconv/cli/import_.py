@@ -17,6 +17,9 @@ def main(
         out: A new folder for the model.
         mean: A .binaryproto or .npy mean image, or numbers in BGR order: 104,117,123.
         labels: A text file with a class name on each line.
+
+    Examples:
+        jaxconv import net.prototxt net.caffemodel --labels labels.txt --out model
     """
     from jaxconv.data.sources.folders import check_not_a_class
     from jaxconv.interop import caffe

@@ -4,7 +4,6 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
-from keyword import iskeyword
 
 from jaxconv.cli.running import run_command
 
@@ -24,7 +23,7 @@ COMMANDS = {
 def main(args: Sequence[str] | None = None) -> None:
     name, *_ = (sys.argv[1:] if args is None else args) or ["--help"]
     if name in COMMANDS:
-        module = import_module(f"jaxconv.cli.{name}" + "_" * iskeyword(name))
+        module = import_module("jaxconv.cli.import_" if name == "import" else f"jaxconv.cli.{name}")
         run_command(module.main, args, f"jaxconv {name}", skip=1)
     elif name == "--version":
         print(version("jaxconv"))

@@ -23,6 +23,7 @@ def main(
     out: Path | None = None,
     overwrite: bool = False,
     crops: Literal[1, 10] = 1,
+    checkpoint: Literal["best", "latest"] | None = None,
     skip_unreadable: bool = False,
     batch_size: int | None = None,
     devices: int | None = None,
@@ -38,8 +39,13 @@ def main(
         out: A .csv file to write instead of printing.
         overwrite: Replace it even if it is not as predict left it.
         skip_unreadable: Exit with status 0 even if some files could not be used.
+        checkpoint: Of a run, in place of its model. An unfinished run opens at its best.
         precision: By default that of training, on devices that have it; else float32.
         any_scale: Do not refuse 16-bit and float images whose values are unlike training's.
+
+    Examples:
+        jaxconv predict runs/photos photos/cat --top-k 2
+        jaxconv predict runs/photos photos/ --out classes.csv
     """
     import numpy as np
 
@@ -61,7 +67,10 @@ def main(
         outputs.check(out)
     images, chosen = open_inputs(paths), find_devices(devices)
     classifier = replace(
-        jaxconv.load(model), devices=chosen, precision=precision, any_scale=any_scale
+        jaxconv.load(model, checkpoint=checkpoint),
+        devices=chosen,
+        precision=precision,
+        any_scale=any_scale,
     )
     if out:
         check_not_a_class(out, classifier.classes)

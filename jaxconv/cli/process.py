@@ -11,7 +11,10 @@ from jaxconv.files import cache_folder
 
 
 def tune_process() -> None:
-    """Keep compiled programs between runs, freed memory between CPU steps, and messages short."""
+    """Keep compiled programs between runs, freed memory between CPU steps, and messages short.
+
+    Call it before JAX opens its devices. The commands do.
+    """
     import absl.logging  # noqa: F401 (it must make its own logger)
     import jax
 

@@ -3,23 +3,12 @@
 import os
 import sys
 import threading
-from collections.abc import Callable, Sequence
-from dataclasses import is_dataclass
-from types import FunctionType
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
-
-import tyro
 
 from jaxconv.cli.process import tune_process
 from jaxconv.console import COMPILER_THREADS, printable
 from jaxconv.errors import UserError
-
-_STYLE = (
-    tyro.conf.OmitArgPrefixes,
-    tyro.conf.FlagCreatePairsOff,
-    tyro.conf.DisallowNone,
-    tyro.conf.PositionalMetavarFromFieldName,
-)
 
 
 def run_command(
@@ -27,10 +16,14 @@ def run_command(
     args: Sequence[str] | None = None,
     prog: str | None = None,
     skip: int = 0,
+    recipe: Mapping[str, Any] | None = None,
 ) -> None:
-    """Without `args` it is the process's own command line. The first `skip` named the command."""
+    """Without `args` it is the process's own command line. The first `skip` named the command.
+
+    `recipe` has the defaults that the command gives to training settings, for its help to show.
+    """
     try:
-        _run(command, list(sys.argv[1:] if args is None else args)[skip:], prog)
+        _run(command, list(sys.argv[1:] if args is None else args)[skip:], prog, recipe or {})
     except SystemExit as stop:
         # The compiler cannot be interrupted, and an orderly exit would wait a minute for it.
         if args is None and any(x.name.startswith(COMPILER_THREADS) for x in threading.enumerate()):
@@ -39,15 +32,18 @@ def run_command(
         raise
 
 
-def _run(command: Callable[..., object], args: list[str], prog: str | None) -> None:
-    if "--help-all" in args:
-        args = ["--help"]
-    elif {"-h", "--help"} & set(args):
-        command = _without_rare_settings(command)
+def _run(
+    command: Callable[..., object], args: list[str], prog: str | None, recipe: Mapping[str, Any]
+) -> None:
+    from jaxconv.cli import flags
+
     try:
-        if not {"-h", "--help"} & set(args):
+        if {"-h", "--help", "--help-all"} & set(args):
+            shown = flags.for_help(command, recipe, is_short="--help-all" not in args)
+            flags.print_help(shown, prog)
+        else:
             tune_process()
-        tyro.cli(command, prog=prog, args=args, config=_STYLE)
+            flags.parse_and_call(command, args, prog)
     except UserError as error:
         _fail(f"error: {error}", 2)
     except BrokenPipeError:  # the reader, such as `head`, has all it wants
@@ -64,16 +60,6 @@ def _run(command: Callable[..., object], args: list[str], prog: str | None) -> N
         _fail(f"error: {error}\nIf another process has died, the same command resumes the run", 1)
     except KeyboardInterrupt as interrupt:
         _fail(str(interrupt) or "Stopped.", getattr(interrupt, "status", 130))
-
-
-def _without_rare_settings(original: Any) -> Callable[..., object]:
-    """A dataclass of settings keeps the everyday ones in its base class."""
-    command = FunctionType(original.__code__, original.__globals__, argdefs=original.__defaults__)
-    command.__annotations__ = dict(original.__annotations__)
-    for name, kind in command.__annotations__.items():
-        if is_dataclass(kind) and is_dataclass(common := kind.__mro__[1]):  # type: ignore[union-attr]
-            command.__annotations__[name] = common
-    return command
 
 
 def _fail(message: str, status: int) -> None:

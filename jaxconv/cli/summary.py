@@ -1,8 +1,7 @@
 import jaxconv
 from jaxconv.cli.options import NetworkOptions
 from jaxconv.cli.tables import print_table
-from jaxconv.errors import UserError, check_positive
-from jaxconv.training.config import TrainConfig, flag
+from jaxconv.errors import UserError, check_positive, flag
 
 
 def main(
@@ -19,7 +18,11 @@ def main(
         model: A model's name, a run or a saved model.
         image_size: N, or HxW.
         bands: How many.
+
+    Examples:
+        jaxconv summary alexnet --image-size 227
     """
+    from jaxconv.data.canvas import as_size
     from jaxconv.models import MODELS, ConvNet, by_name, table
     from jaxconv.models.summary import summarize
 
@@ -37,7 +40,7 @@ def main(
             raise UserError(f"{model} is already built: leave out {flag(min(network.given()))}")
         assert isinstance(classifier.model, ConvNet)
         net, shape = classifier.model, classifier.preprocessing.input_shape
-    height, width = TrainConfig(image_size=image_size).image_size or shape[:2]
+    height, width = as_size("image_size", image_size) or shape[:2]
     shape = height, width, bands or shape[2]
     rows = summarize(net.with_classes(classes) if classes else net, shape)
     lines = [

@@ -3,8 +3,8 @@ from pathlib import Path
 import jaxconv
 from jaxconv.cli.options import NetworkOptions
 from jaxconv.console import note
-from jaxconv.errors import UserError
-from jaxconv.training.config import TrainConfig, flag
+from jaxconv.errors import UserError, flag
+from jaxconv.planning.config import TrainConfig
 
 
 def main(
@@ -23,6 +23,11 @@ def main(
         out: The folder for this run.
         model: smallcnn (the default), lenet, alexnet, caffenet, nin, googlenet, vgg11 to vgg19.
         val: Separate validation data.
+
+    Examples:
+        jaxconv train photos/ --out runs/photos --epochs 2
+        jaxconv train photos/ --out runs/lenet --model lenet --steps 20 --mirror False
+        jaxconv train photos/ --out runs/more --weights runs/photos --freeze conv1 --epochs 2
     """
     if (from_weights := training.weights and not model) and network.given():
         raise UserError(
@@ -31,10 +36,8 @@ def main(
     chosen = (
         None if from_weights else jaxconv.models.by_name(model or "smallcnn", **network.given())
     )
-    if training.folds and val:
-        raise UserError("--folds takes validation data from train: leave out --val")
     if training.folds and not training.fold:
-        jaxconv.cross_validate(chosen, data, training, out)
+        jaxconv.cross_validate(chosen, data, training, out, val=val)
     else:
         jaxconv.fit(chosen, data, training, out, val)
         note(f"Report: {out / 'report.html'}")

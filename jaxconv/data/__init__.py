@@ -1,7 +1,5 @@
 """From files to batches: sources, decoding, bands, statistics, augmentation."""
 
-from jaxconv.data.dataset import Dataset, Split
-from jaxconv.data.decoding import read_image
-from jaxconv.data.sources import digits, open_dataset
+import lazy_loader
 
-__all__ = ["Dataset", "Split", "digits", "open_dataset", "read_image"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

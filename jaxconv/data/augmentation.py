@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax, random
 from jax.scipy.ndimage import map_coordinates
+from jax.tree_util import Partial
 
 from jaxconv.data.preprocessing import Preprocessing
 
@@ -40,6 +41,10 @@ class Augmentation:
     def at_most_mirrors(self) -> bool:
         others = self.crop, self.shift, self.flip, self.zoom, self.shear, self.rotation, self.scales
         return self.lighting is None and not any(others)
+
+    def of(self, preprocessing: Preprocessing) -> Partial:
+        """From (keys, canvases) to inputs, as a pytree whose leaves are the statistics."""
+        return Partial(Augmentation.__call__, self, preprocessing.as_arrays())
 
     def __call__(self, preprocessing: Preprocessing, keys: Array, canvases: Array) -> Array:
         return jax.vmap(partial(self._one, preprocessing))(keys, canvases)

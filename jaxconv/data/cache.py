@@ -2,13 +2,14 @@
 
 import hashlib
 import os
+import re
 import shutil
 import tempfile
 import weakref
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -17,13 +18,23 @@ import numpy as np
 from jaxconv import resources
 from jaxconv.console import note
 from jaxconv.data.canvas import Canvas
+from jaxconv.data.dataset import Dataset
 from jaxconv.data.images import Images, Subset
 from jaxconv.data.manifest import DECODER_VERSION, stamps_in_order
+from jaxconv.errors import UserError
 
 DISK_RESERVE = 10 * 10**9  # for checkpoints and for everyone else
 _CHECK_EVERY = 32 << 20  # bytes written
 Fill = tuple[float, ...] | None
 """What stands in for missing pixels; None if the canvases have none."""
+
+
+def as_bytes(size: str | int | None) -> int | None:
+    if size is None:
+        return None
+    if not (match := re.fullmatch(r"(\d+\.?\d*) ?([KMGT]?)(I?)B?", str(size).upper())):
+        raise UserError(f"--cache-size is a size such as 500MB or 20GB, not {size!r}")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " "))
 
 
 class Budget:
@@ -177,6 +188,14 @@ class Storage:
             folder.mkdir(parents=True, exist_ok=True)
         reserve = 0 if folder else DISK_RESERVE
         self.disk = _disk_budget(folder or self.scratch, reserve) if size is None else Budget(size)
+
+    def with_caches(self, dataset: Dataset, wanted: Iterable[tuple[str, Canvas]]) -> Dataset:
+        """A cache for each (split, canvas). The scan fills them, and later readers find them."""
+        splits = dict(dataset.splits)
+        for name, canvas in wanted:
+            splits[name] = replace(splits[name], images=self.cached(splits[name].images, canvas))
+        self.evict()
+        return replace(dataset, splits=splits)
 
     def cached(self, images: Images, canvas: Canvas) -> Cached:
         if not isinstance(images, Cached):

@@ -1,5 +1,6 @@
 """The host's half of preprocessing: any picture to fixed bands, depth and size."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -13,7 +14,7 @@ from jaxconv.data import workers
 from jaxconv.data.bands import ENTROPY, Bands
 from jaxconv.data.images import Images
 from jaxconv.data.picture import Hints, Picture, strips
-from jaxconv.errors import UserError
+from jaxconv.errors import UserError, flag
 
 Size = tuple[int, int]
 _WORTH_A_KERNEL = 128 * 128  # pixels
@@ -120,6 +121,16 @@ class Canvas:
             return missing
         chosen = self.bands.select(missing * np.uint8(255)) > 0
         return chosen if chosen.any() else None
+
+
+def as_size(name: str, value: Any) -> Size | None:
+    """From a side, "HxW" or (height, width). `name` is the setting's, for the message."""
+    if value is None:
+        return None
+    text = "x".join(map(str, value)) if np.ndim(value) else str(value)
+    if not (match := re.fullmatch(r"([1-9]\d*)(?:[xX]([1-9]\d*))?", text)):
+        raise UserError(f"{flag(name)} is a side such as 64, or HxW such as 48x64, not {text!r}")
+    return int(match[1]), int(match[2] or match[1])
 
 
 @cache

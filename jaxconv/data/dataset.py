@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxconv.console import note
 from jaxconv.data.images import Images, Subset
+from jaxconv.data.sampling import spread
 from jaxconv.errors import UserError, some
 
 
@@ -24,6 +25,9 @@ class Split:
     def take(self, indices: np.ndarray) -> "Split":
         return Split(Subset(self.images, indices), self.labels[indices])
 
+    def sample(self, most: int) -> "Split":
+        return self.take(spread(len(self), most))
+
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
@@ -32,6 +36,7 @@ class Dataset:
     Attributes:
         numbered: the source gives class numbers and no names.
         inputs: its files and folders, in which nothing may be written.
+        table_options: the names of the options for tables and lists that its reader takes.
     """
 
     source: str
@@ -39,6 +44,7 @@ class Dataset:
     splits: dict[str, Split]
     numbered: bool = False
     inputs: tuple[Path, ...] = ()
+    table_options: tuple[str, ...] = ()
 
     @classmethod
     def from_labels(

@@ -5,6 +5,8 @@ A picture that is `learned`, by the weights that training starts from, stays in 
 
 import numpy as np
 
+HELD_OUT = "val, held out from train"
+
 
 def held_out(
     labels: np.ndarray,

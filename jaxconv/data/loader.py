@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxconv.data import workers
-from jaxconv.data.batches import in_order
 from jaxconv.data.cache import Fill, cache_of
 from jaxconv.data.canvas import Canvas
 from jaxconv.data.images import Images
+from jaxconv.data.sampling import in_order
 from jaxconv.errors import UserError
 
 if TYPE_CHECKING:  # workers import this module, and must not wait for JAX

@@ -11,8 +11,8 @@ import PIL
 
 from jaxconv.console import note
 from jaxconv.data import workers
-from jaxconv.data.batches import in_order
 from jaxconv.data.images import Files, Images, Subset, source_of
+from jaxconv.data.sampling import in_order
 from jaxconv.files import cache_folder
 
 DECODER_VERSION = f"3 {PIL.__version__}"

@@ -7,15 +7,11 @@ import numpy as np
 
 from jaxconv.data.bands import Bands
 from jaxconv.data.images import Images, Subset
+from jaxconv.data.sampling import spread
 from jaxconv.data.survey import survey
 from jaxconv.errors import UserError
 
 SAMPLE = 256
-
-
-def spread(count: int, most: int) -> np.ndarray:
-    """Up to `most` indices, evenly spaced, so that every class of a sorted list is among them."""
-    return np.linspace(0, count - 1, min(count, most)).astype(int)
 
 
 def probe(images: Images, chosen: Bands | None) -> tuple[Bands, str, np.ndarray]:

@@ -5,7 +5,7 @@ Both sides are given as levels: (images, mean and deviation, bands).
 
 import numpy as np
 
-from jaxconv.data.probe import spread
+from jaxconv.data.sampling import spread
 
 _SAMPLE = 256
 SENTINEL_OFFSET = 1000  # which ESA has added to every band since January 2022

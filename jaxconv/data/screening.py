@@ -9,7 +9,7 @@ from jaxconv.data import scales
 from jaxconv.data.canvas import Canvas, Size
 from jaxconv.data.images import Images
 from jaxconv.data.loader import Loader
-from jaxconv.data.probe import spread
+from jaxconv.data.sampling import spread
 from jaxconv.errors import UserError, some
 
 OR_ANY_SCALE = "If the values are right as they are, pass --any-scale"

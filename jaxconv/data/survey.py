@@ -8,7 +8,6 @@ import numpy as np
 
 from jaxconv.console import note, progress
 from jaxconv.data import workers
-from jaxconv.data.batches import in_order
 from jaxconv.data.cache import cache_of
 from jaxconv.data.canvas import Canvas, depth_of
 from jaxconv.data.dataset import Dataset
@@ -16,6 +15,7 @@ from jaxconv.data.fingerprints import FINGERPRINT, Fingerprints, fingerprints_of
 from jaxconv.data.images import Images
 from jaxconv.data.manifest import Manifest, stamps_in_order
 from jaxconv.data.picture import Hints
+from jaxconv.data.sampling import in_order
 from jaxconv.errors import UserError
 
 _CHUNK = 256

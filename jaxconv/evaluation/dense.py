@@ -9,16 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxconv import inference
 from jaxconv.classifier import Classifier
 from jaxconv.console import progress
-from jaxconv.data.batches import prefetched
 from jaxconv.data.canvas import covering
 from jaxconv.data.images import Images
-from jaxconv.data.probe import spread
+from jaxconv.data.sampling import prefetched, spread
 from jaxconv.errors import UserError
 from jaxconv.models import ConvNet
-from jaxconv.models.calling import Variables
+from jaxconv.models.calling import Variables, apply_in_evaluation
 from jaxconv.models.layers import AdaptivePool, Conv, Dense, Flatten, Layer, Shape
 
 LONGEST = 4  # times the short side; the rest of a panorama is cut off
@@ -73,7 +71,7 @@ def log_probabilities(
     @jax.jit
     def both_ways(variables: Variables, canvas: Array) -> Array:
         inputs = preprocessing.normalize(jnp.stack([canvas, canvas[:, ::-1]]))
-        logits = inference.apply(model, classifier.scoring_precision, variables, inputs)
+        logits = apply_in_evaluation(model, classifier.scoring_precision, variables, inputs)
         return jax.nn.log_softmax(logits)
 
     with progress("Scoring", len(images)) as update:

@@ -25,7 +25,8 @@ def panels(columns: int, size: tuple[float, float], rows: int = 1) -> tuple["Fig
 
 def curves(metrics: Sequence[dict[str, Any]]) -> "Figure":
     """Loss, accuracy and rate. Training values are averaged down to about a hundred points."""
-    figure, (loss, accuracy, rate) = panels(3, (10.5, 3))
+    has_rate = all("lr" in row for row in metrics)  # a user's optimizer may keep it to itself
+    figure, (loss, accuracy, *rate) = panels(3 if has_rate else 2, (10.5, 3))
     windows = np.array_split(np.arange(len(metrics)), min(len(metrics), 100))
     validated = [row for row in metrics if "val_loss" in row]
 
@@ -41,8 +42,9 @@ def curves(metrics: Sequence[dict[str, Any]]) -> "Figure":
     accuracy.set_ylim(0, 1.02)
     accuracy.yaxis.set_major_formatter("{x:.0%}")
     loss.legend(frameon=False)
-    rate.plot(smoothed("step"), smoothed("lr"))
-    rate.set(title="Learning rate", xlabel="step", ylim=(0, None))
+    for axes in rate:
+        axes.plot(smoothed("step"), smoothed("lr"))
+        axes.set(title="Learning rate", xlabel="step", ylim=(0, None))
     return figure
 
 

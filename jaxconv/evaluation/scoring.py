@@ -7,13 +7,13 @@ import numpy as np
 
 from jaxconv.classifier import Classifier
 from jaxconv.console import note
-from jaxconv.data import Dataset, Split
+from jaxconv.data import Dataset, Split, copies
+from jaxconv.data.holdout import HELD_OUT
+from jaxconv.data.record import TrainingRecord
 from jaxconv.data.survey import readable, records_of
 from jaxconv.errors import UserError
 from jaxconv.evaluation import dense
 from jaxconv.evaluation.metrics import Evaluation
-
-HELD_OUT = "val, held out from train"
 
 
 def split_to_score(
@@ -49,6 +49,18 @@ def learned_by(classifiers: Sequence[Classifier], split: Split) -> np.ndarray:
         records = records_of(split.images, classifier.preprocessing.canvas)
         learned |= classifier.trained_on.knows(split.images, records)
     return learned
+
+
+def without_copies(dataset: Dataset, classifier: Classifier) -> Dataset:
+    """The scored split loses the copies of its train split, and what the classifier has learned."""
+    train, test = dataset.splits["train"], dataset.splits[dataset.scored]
+    records = records_of(train.images, classifier.preprocessing.canvas)
+    record = TrainingRecord(copies.picture_numbers(records, train.labels)[1])
+    both = replace(classifier, trained_on=record.inheriting(classifier.trained_on))
+    if (learned := learned_by([both], test)).all():
+        raise UserError(f"every image of {dataset.scored} is a copy of a training image")
+    unseen = test.take(np.flatnonzero(~learned))
+    return replace(dataset, splits=dataset.splits | {dataset.scored: unseen})
 
 
 def score(

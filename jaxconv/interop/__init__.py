@@ -1,10 +1,5 @@
 """Other tools' files: Caffe's, timm's and torchvision's weights, and ONNX."""
 
-from importlib import import_module
-from typing import Any
+import lazy_loader
 
-
-def __getattr__(name: str) -> Any:
-    if name in ("caffe", "onnx", "pytorch"):
-        return import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

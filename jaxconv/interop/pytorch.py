@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from jaxconv.classifier import Classifier, check_shapes
+from jaxconv.classifier import Classifier
 from jaxconv.data.bands import Bands
 from jaxconv.data.canvas import Canvas
 from jaxconv.data.preprocessing import Preprocessing
 from jaxconv.errors import UserError, needs_extra, reading, some
 from jaxconv.interop.arrays import default_classes, finite, kernel_from_channels_first
 from jaxconv.models import AlexNet, ConvNet, table
-from jaxconv.models.calling import abstract_variables
+from jaxconv.models.calling import abstract_variables, check_shapes
 from jaxconv.models.layers import BatchNorm, Layer, Linear, Trainable
 from jaxconv.models.vgg import VGG
 

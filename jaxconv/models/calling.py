@@ -7,19 +7,49 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax.traverse_util import flatten_dict
 from jax import Array
 
 from jaxconv import ops
+from jaxconv.errors import UserError
 from jaxconv.models.convnet import ConvNet
 
 Variables = dict[str, Any]
 
+_TRUE_IN_TRAINING = ("train", "training", "is_train", "is_training")
+_FALSE_IN_TRAINING = ("deterministic", "use_running_average")
 
-def mode(model: nn.Module, train: bool) -> dict[str, Any]:
-    """The keyword by which this module is told whether it is training, if it has one."""
-    keywords = {"train": train, "training": train, "deterministic": not train}
+
+def check_module(model: object) -> None:
+    """Refuse what is not a Linen module that can be called with a batch of images."""
+    is_nnx = any(kind.__module__.startswith("flax.nnx") for kind in type(model).__mro__)
+    if is_nnx and not isinstance(model, nn.Module):
+        name = type(model).__name__
+        raise UserError(
+            f"{name} is an NNX module, and jaxconv trains Linen modules. Wrap its class: "
+            f"flax.nnx.bridge.to_linen({name}, *arguments), without the rngs"
+        )
+    if isinstance(model, type) or inspect.isfunction(model):
+        raise UserError(f"give a model and not what makes one: {model.__name__}(...)")
+    if not isinstance(model, nn.Module):
+        raise UserError(f"a model is a flax.linen module, not a {type(model).__name__}")
+    try:
+        inspect.signature(model.__call__).bind(None, **_mode_of(model, True)[1])
+    except TypeError as error:
+        raise UserError(
+            f"{type(model).__name__} cannot be called with images alone ({error}). Its mode must "
+            f"be called one of {', '.join(_TRUE_IN_TRAINING + _FALSE_IN_TRAINING)}"
+        ) from None
+
+
+def _mode_of(model: nn.Module, train: bool) -> tuple[nn.Module, dict[str, Any]]:
+    """A module is told whether it is training by a keyword, or by an attribute."""
+    mode = dict.fromkeys(_TRUE_IN_TRAINING, train) | dict.fromkeys(_FALSE_IN_TRAINING, not train)
     taken = inspect.signature(model.__call__).parameters
-    return {name: value for name, value in keywords.items() if name in taken}
+    if keywords := {name: value for name, value in mode.items() if name in taken}:
+        return model, keywords
+    attributes = {name: value for name, value in mode.items() if name in vars(model)}
+    return (model.clone(**attributes) if attributes else model), {}  # type: ignore[arg-type]
 
 
 def matmul_precision(precision: str) -> AbstractContextManager:
@@ -28,11 +58,55 @@ def matmul_precision(precision: str) -> AbstractContextManager:
 
 
 def initial_variables(model: nn.Module, key: Array, shape: tuple[int, ...]) -> Variables:
-    return dict(model.init(key, jnp.zeros((1, *shape), jnp.float32), **mode(model, False)))
+    check_module(model)
+    model, mode = _mode_of(model, False)
+    return dict(model.init(key, jnp.zeros((1, *shape), jnp.float32), **mode))
 
 
 def abstract_variables(model: nn.Module, shape: tuple[int, ...]) -> Variables:
     return jax.eval_shape(lambda: initial_variables(model, jax.random.key(0), shape))
+
+
+def check_shapes(found: Variables, expected: Variables, source: object, whole: bool = True) -> None:
+    """Unless it must be `whole`, `found` may lack some of the network's variables."""
+    has, needs = (
+        {"/".join(path): value.shape for path, value in flatten_dict(variables).items()}
+        for variables in (found, expected)
+    )
+    for name in needs | has if whole else has:
+        if has.get(name) != needs.get(name):
+            raise UserError(
+                f"{source} does not fit the network: for {name} it has {has.get(name, 'nothing')} "
+                f"and the network needs {needs.get(name, 'nothing')}"
+            )
+
+
+def check_width(model: nn.Module, shape: tuple[int, ...], classes: int) -> None:
+    """Too few outputs would leave classes unlearned, and too many would have no names."""
+    images = jax.ShapeDtypeStruct((2, *shape), jnp.float32)
+    if isinstance(model, ConvNet):
+        found: object = 2, model.num_classes
+    else:
+        variables = abstract_variables(model, shape)
+        logits = jax.eval_shape(lambda v, x: _outputs(model, v, x), variables, images)
+        found = getattr(logits, "shape", f"a {type(logits).__name__}")
+    if found != (2, classes):
+        raise UserError(
+            f"the data has {classes} classes, so for 2 images {type(model).__name__} must give "
+            f"logits of shape (2, {classes}), and it gives {found}"
+        )
+
+
+def _outputs(model: nn.Module, variables: Variables, images: Array) -> Any:
+    model, mode = _mode_of(model, False)
+    return model.apply(variables, images, **mode)
+
+
+def apply_in_evaluation(
+    model: nn.Module, precision: str, variables: Variables, images: Array
+) -> Array:
+    with matmul_precision(precision):
+        return jnp.asarray(_outputs(model, variables, images.astype(precision)), jnp.float32)
 
 
 def apply_in_training(
@@ -40,17 +114,23 @@ def apply_in_training(
 ) -> tuple[Array, list[tuple[float, Array]], Variables]:
     """Logits, (weight, logits) of auxiliary classifiers, and the updated running statistics."""
     running = [name for name in variables if name != "params"]
-    keywords: dict[str, Any] = mode(model, True)
+    model, keywords = _mode_of(model, True)
     if isinstance(model, ConvNet):
         keywords |= {"batch_axis": axis, "example_ids": ids}
-    else:
+        rngs = {"dropout": key}
+    else:  # Flax draws from `params` for any stream that is not given
         key = jax.random.fold_in(key, ids[0])
+        rngs = {"dropout": key, "params": jax.random.fold_in(key, 0)}
     logits: Any
     logits, updated = model.apply(
-        variables, images, rngs={"dropout": key}, mutable=[*running, "auxiliary"], **keywords
+        variables, images, rngs=rngs, mutable=[*running, "auxiliary"], **keywords
     )
     sides = [side for sown in updated.get("auxiliary", {}).values() for side in sown]
     statistics = {name: updated[name] for name in running}
     if axis and not isinstance(model, ConvNet):  # its batch norm has seen this device's share only
-        statistics = jax.lax.pmean(statistics, axis)
+        statistics = jax.tree.map(lambda x: _mean_if_float(x, axis), statistics)
     return ops.widened(logits), sides, statistics
+
+
+def _mean_if_float(x: Array, axis: str) -> Array:
+    return jax.lax.pmean(x, axis) if jnp.issubdtype(x.dtype, jnp.floating) else x

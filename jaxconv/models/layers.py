@@ -53,8 +53,18 @@ class Pass:
         return held
 
 
+DEFINED: list[type] = []
+"""Every kind of layer, a user's own too, by which a stored table is rebuilt."""
+
+
 class Layer:
     """Outside training it treats each image alone: it may be given a batch in parts."""
+
+    by_channel = False
+    """Set it in a layer of your own whose channels are independent, so towers may split it."""
+
+    def __init_subclass__(cls) -> None:
+        DEFINED.append(cls)
 
     def output_shape(self, shape: Shape) -> Shape:
         return shape

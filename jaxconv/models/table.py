@@ -1,11 +1,10 @@
-"""Whole tables of layers: running, walking, rewriting and storing them, branches included."""
+"""Whole tables of layers: running, walking and rewriting them, branches included."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise, takewhile
 from math import prod
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -162,23 +161,3 @@ def up_to(table: Table, name: str) -> Table:
             if inner := up_to(branch, name):
                 return table[:i] + inner
     return ()
-
-
-def to_json(value: Any) -> Any:
-    if is_dataclass(value):
-        settings = {field.name: to_json(getattr(value, field.name)) for field in fields(value)}
-        return {"type": type(value).__name__, **settings}
-    return [to_json(item) for item in value] if isinstance(value, tuple) else value
-
-
-def from_json(value: Any) -> Any:
-    if isinstance(value, dict):
-        settings = {key: from_json(item) for key, item in value.items() if key != "type"}
-        return _STORED_TYPES[value["type"]](**settings)
-    return tuple(from_json(item) for item in value) if isinstance(value, list) else value
-
-
-_STORED_TYPES: dict[str, Any] = {
-    "Branches": Branches,
-    **{name: kind for name, kind in vars(rows).items() if is_dataclass(kind) and kind is not Pass},
-}

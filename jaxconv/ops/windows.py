@@ -75,7 +75,7 @@ def materialized(x: Array) -> Array:
     first = (0,) * x.ndim
     return lax.while_loop(
         lambda carry: carry[0],
-        lambda carry: (jnp.array(False), carry[1].at[first].set(jnp.nan)),
+        lambda carry: (jnp.zeros_like(carry[0]), carry[1].at[first].set(jnp.nan)),
         (jnp.isnan(x[first]), x),
     )[1]
 

@@ -18,7 +18,11 @@ _PATIENT_COLLECTIVES = (
 def find_devices(
     count: int | None = None, cpu_default: int = 1, processes: int = 1
 ) -> list[jax.Device]:
-    """`count` devices over all processes, or all. CPU devices must be made before JAX starts."""
+    """`count` devices over all processes, or all. CPU devices must be made before JAX starts.
+
+    >>> len(jaxconv.find_devices(1))
+    1
+    """
     if count and count % processes:
         raise UserError(
             f"--devices {count} does not divide over {processes} processes: "
@@ -48,6 +52,15 @@ def computes_bfloat16(device: jax.Device) -> bool:
     """TPUs do, and NVIDIA GPUs from Ampere on. XLA widens it to float32 on CPU, for no gain."""
     capability = str(getattr(device, "compute_capability", "0")).partition(".")[0]
     return device.platform == "tpu" or (capability.isdigit() and int(capability) >= 8)
+
+
+def default_precision(devices: Sequence[jax.Device]) -> str:
+    """bfloat16 on devices that compute in it, and else float32.
+
+    >>> jaxconv.default_precision(jax.devices("cpu"))
+    'float32'
+    """
+    return "bfloat16" if computes_bfloat16(devices[0]) else "float32"
 
 
 def scoring_precision(trained_in: str, devices: Sequence[jax.Device]) -> str:

@@ -1,9 +1,9 @@
-"""The layouts: one per-device function, launched on a mesh of data shards by towers."""
+"""The layouts: where arrays live on a mesh of data shards by towers, and how a step is launched."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import wraps
-from typing import Any
+from typing import Any, get_args
 
 import flax.linen as nn
 import jax
@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxconv.errors import UserError, nearest
 from jaxconv.models import ConvNet
-from jaxconv.parallel import splitting
+from jaxconv.parallel import LayoutName, splitting
 from jaxconv.parallel.splitting import DATA, TOWER
 
 Tree = Any
@@ -25,38 +25,53 @@ class Layout:
     """Trees keep their whole shapes in every layout; only the place of their parts differs.
 
     Attributes:
-        model: the network that one device runs.
-        split_layers: the layers whose arrays are divided, by output channel, over `split_axis`.
+        split_layers: the layers whose arrays are divided among devices, by output channel.
     """
 
     name: str
     mesh: Mesh
-    model: nn.Module
     split_layers: frozenset[str] = frozenset()
-    split_axis: str = TOWER
 
     @classmethod
-    def create(cls, name: str, model: nn.Module, devices: Sequence[jax.Device]) -> "Layout":
+    def create(
+        cls, name: str, model: nn.Module, devices: Sequence[jax.Device] | None = None
+    ) -> "Layout":
+        """`data`, `pmap`, `towers` or `hybrid`, on the given devices or on all.
+
+        `towers` is the split of Krizhevsky, Sutskever and Hinton, and `hybrid` is Krizhevsky's
+        "one weird trick" (https://arxiv.org/abs/1404.5997). One device runs the whole network.
+
+        >>> layout = jaxconv.Layout.create("data", LeNet(), jax.devices()[:1])
+        >>> layout.shards
+        1
+        """
+        devices = jax.devices() if devices is None else devices
+        count = len(devices)
+
         def mesh(towers: int) -> Mesh:
             return Mesh(np.array(devices).reshape(-1, towers), (DATA, TOWER))
 
+        if name not in get_args(LayoutName):
+            raise UserError(f"a layout is one of {', '.join(get_args(LayoutName))}, not {name!r}")
         if name == "pmap" and jax.process_count() > 1:
             raise UserError("the pmap layout runs in one process: use --parallel data")
         if name in ("data", "pmap"):
-            return cls(name, mesh(1), model)
-        if not isinstance(model, ConvNet):
-            raise UserError(f"the {name} layout needs a table of layers: use --parallel data")
-        count, is_hybrid = len(devices), name == "hybrid"
-        layers, names = (
-            splitting.hybrid(model.layers, count) if is_hybrid else splitting.towers(model.layers)
-        )
+            return cls(name, mesh(1))
+        _, split_layers = _split(name, model, count)
         if count == 1:
-            return cls("data", mesh(1), model)
-        if is_hybrid:
-            return cls(name, mesh(1), model.clone(layers=layers), names, DATA)
-        if count % 2:
+            return cls("data", mesh(1))
+        if name == "towers" and count % 2:
             raise UserError(f"towers need pairs of devices: use {nearest(count, 2)}")
-        return cls(name, mesh(2), model.clone(layers=layers), names)
+        return cls(name, mesh(2 if name == "towers" else 1), split_layers)
+
+    def share_of(self, model: nn.Module) -> nn.Module:
+        """The network that one device runs."""
+        if not self.split_layers:
+            return model
+        share, split_layers = _split(self.name, model, self.mesh.size)
+        if split_layers != self.split_layers:
+            raise UserError("the layout was made for another network: create one for this model")
+        return share
 
     @property
     def shards(self) -> int:
@@ -69,22 +84,32 @@ class Layout:
         return DATA if self.shards > 1 else None
 
     @property
+    def devices(self) -> list[jax.Device]:
+        return list(self.mesh.devices.flat)
+
+    @property
     def spans_processes(self) -> bool:
         return len(self.mesh.local_devices) < self.mesh.size
 
     @property
     def platform(self) -> str:
-        return str(self.mesh.devices.flat[0].platform)
+        return str(self.devices[0].platform)
 
     @property
     def batches_ahead(self) -> int:
         """How many load at once. One thread copies no faster than one GPU trains."""
         return 2 if self.platform == "cpu" else min(2 + 2 * len(self.mesh.local_devices), 8)
 
+    # Where arrays live
+
     def specs(self, tree: Tree) -> Tree:
+        """A split layer's arrays are divided wherever they stand, in an optimizer's state too."""
+        axis = DATA if self.name == "hybrid" else TOWER
+
         def spec(path: tuple, leaf: Array) -> P:
-            is_split = self._is_split(path) and leaf.ndim > 0
-            return P(*[None] * (leaf.ndim - 1), self.split_axis) if is_split else P()
+            shape = np.shape(leaf)
+            is_divided = self._is_split(path) and shape and not shape[-1] % self.mesh.shape[axis]
+            return P(*[None] * (len(shape) - 1), axis) if is_divided else P()
 
         return jax.tree.map_with_path(spec, tree)
 
@@ -92,7 +117,7 @@ class Layout:
         return jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), self.specs(tree))
 
     def abstract(self, tree: Tree, is_batch: bool = False) -> Tree:
-        """The shapes and shardings that `place` or `load_batch` would give, to compile for."""
+        """The shapes and shardings that `place` or `place_batch` would give, to compile for."""
         rows = jax.tree.map(lambda _: NamedSharding(self.mesh, P(DATA)), tree)
         return jax.tree.map(
             lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
@@ -101,25 +126,26 @@ class Layout:
         )
 
     def place(self, tree: Tree) -> Tree:
-        """From arrays that every process has whole."""
-        if not self.spans_processes:
-            return jax.device_put(tree, self.shardings(tree))
+        """Put a state or variables where this layout keeps them."""
+        return self._put(tree, self.shardings(tree))
 
-        def placed(x: Array, sharding: NamedSharding) -> Array:
-            return jax.make_array_from_callback(x.shape, sharding, np.asarray(x).__getitem__)
+    def place_batch(self, batch: Tree) -> Tree:
+        """Spread the rows of a tree of arrays, or of lists, over the data shards."""
+        sharding = NamedSharding(self.mesh, P(DATA))
 
-        return jax.tree.map(placed, tree, self.shardings(tree))
+        def spread(rows: Any) -> Array:
+            return self._put(rows if isinstance(rows, Array) else np.asarray(rows), sharding)  # type: ignore[no-any-return]
 
-    def to_host(self, tree: Tree) -> Tree:
-        if self.spans_processes:
-            tree = jax.jit(lambda x: x, out_shardings=NamedSharding(self.mesh, P()))(tree)
-        return jax.device_get(tree)
+        return jax.tree.map(spread, batch, is_leaf=lambda x: isinstance(x, list))
+
+    def holds(self, array: Any) -> bool:
+        return getattr(getattr(array, "sharding", None), "mesh", None) == self.mesh
 
     def load_batch(self, load: Callable[[np.ndarray], Tree], indices: np.ndarray) -> Tree:
         """Spread `load(indices)` over the data shards. Each process loads only its own."""
-        sharding = NamedSharding(self.mesh, P(DATA))
         if not self.spans_processes:
-            return jax.device_put(load(indices), sharding)
+            return self.place_batch(load(indices))
+        sharding = NamedSharding(self.mesh, P(DATA))
         own = [any(x in sharding.addressable_devices for x in row) for row in self.mesh.devices]
 
         def spread(x: np.ndarray) -> Array:
@@ -127,48 +153,78 @@ class Layout:
 
         return jax.tree.map(spread, load(indices.reshape(self.shards, -1)[own].ravel()))
 
-    def mean(self, tree: Tree) -> Tree:
-        """Inside a step: over the data shards."""
-        return lax.pmean(tree, self.batch_axis) if self.batch_axis else tree
+    def _put(self, tree: Tree, shardings: Tree) -> Tree:
+        if not self.spans_processes:
+            return jax.device_put(tree, shardings)
 
-    def sum_gradients(self, gradients: Tree) -> Tree:
-        """Inside a step: from each device's gradient of its own loss to that of the mean loss."""
+        def put(x: Array, sharding: NamedSharding) -> Array:
+            if isinstance(x, jax.core.Tracer) or not getattr(x, "is_fully_addressable", True):
+                return jax.device_put(x, sharding)
+            # Every process has this array whole. `device_put` would send it round to check that.
+            return jax.make_array_from_callback(np.shape(x), sharding, np.asarray(x).__getitem__)
 
-        def total(path: tuple, gradient: Array) -> Array:
-            if self._is_split(path) and self.split_axis == DATA:
+        return jax.tree.map(put, tree, shardings)
+
+    # How functions are launched
+
+    def map_gradients(self, gradients_of: Callable) -> Callable:
+        """Run `gradients_of(params, fixed, key, batch) -> (gradients, fixed, metrics)` by device.
+
+        Outside it the trees are whole again, so an optimizer's norms are those of whole layers.
+        """
+
+        def on_mesh(params: Tree, fixed: Tree, key: Array, batch: Tree) -> Tree:
+            specs = self.specs(params), self.specs(fixed), P()
+            return self._map(gradients_of, (*specs, P(DATA)), specs)(params, fixed, key, batch)
+
+        def under_pmap(params: Tree, fixed: Tree, key: Array, batch: Tree) -> Tree:
+            mapped = jax.pmap(
+                gradients_of,
+                DATA,
+                in_axes=(None, None, None, 0),
+                out_axes=None,
+                devices=self.devices,
+            )
+            by_device = jax.tree.map(lambda x: x.reshape(self.shards, -1, *x.shape[1:]), batch)
+            return mapped(params, fixed, key, by_device)
+
+        return under_pmap if self.name == "pmap" else on_mesh
+
+    def mean_gradients(self, gradients: Tree) -> Tree:
+        """On a device: from the gradient of its own loss to that of the whole batch's mean loss."""
+
+        def mean(path: tuple, gradient: Array) -> Array:
+            if self._is_split(path) and self.name == "hybrid":
                 return gradient / self.shards
             # Both towers compute the same loss, so the crossings carry its gradient back twice.
             copies = self.mesh.shape[TOWER] if self._is_split(path) else 1
-            return self.mean(gradient) / copies
+            return (lax.pmean(gradient, DATA) if self.batch_axis else gradient) / copies
 
-        return jax.tree.map_with_path(total, gradients)
+        return jax.tree.map_with_path(mean, gradients)
 
-    def sum_leaves(self, values: Tree) -> Any:
-        """Inside a step: the sum of one number per parameter, each taken on this device's part."""
-        leaves = jax.tree.leaves_with_path(values)
-        whole = sum(value for path, value in leaves if not self._is_split(path))
-        parts = [value for path, value in leaves if self._is_split(path)]
-        return whole + (lax.psum(sum(parts), self.split_axis) if parts else 0)
+    def map_rows(self, function: Callable, shared: Tree, batch: Tree) -> Tree:
+        """`function(shared, batch) -> rows`, with each device on its own share of the batch."""
+        return self._map(function, (self.specs(shared), P(DATA)), P(DATA))(shared, batch)
 
-    def launch_step(self, step: Callable, state: Tree, deterministic: bool = False) -> Any:
-        """Compile `step(state, shared, batch) -> (state, metrics)`, donating the state."""
-        options = {"xla_gpu_deterministic_ops": True} if deterministic else None
-        specs = self.specs(state)
-        mapped = self._map(step, (specs, P(), P(DATA)), (specs, P()))
+    def compile_step(
+        self, step: Callable, state: Tree, donate: bool = True, deterministic: bool = False
+    ) -> Any:
+        """`jax.jit` of `step(state, ...) -> (state, metrics)`, which keeps the state in place."""
         return jax.jit(
-            self._pmapped(step) if self.name == "pmap" else mapped,
+            step,
             out_shardings=(self.shardings(state), NamedSharding(self.mesh, P())),
-            donate_argnums=0,
-            compiler_options=options,
+            donate_argnums=(0,) if donate else (),
+            compiler_options={"xla_gpu_deterministic_ops": True} if deterministic else None,
         )
 
-    def launch_forward(self, forward: Callable) -> Any:
-        """Compile `forward(variables, shared, batch) -> rows`; every device gets all the rows."""
+    def compile_forward(self, forward: Callable) -> Any:
+        """`jax.jit` of `forward(variables, shared, batch) -> rows`; every device gets all rows."""
 
         @wraps(forward)
-        def on_mesh(variables: Tree, shared: Tree, batch: Tree) -> Array:
-            specs = self.specs(variables), P(), P(DATA)
-            return self._map(forward, specs, P(DATA))(variables, shared, batch)
+        def on_mesh(variables: Tree, shared: Tree, batch: Tree) -> Tree:
+            return self.map_rows(
+                lambda both, rows: forward(*both, rows), (variables, shared), batch
+            )
 
         return jax.jit(on_mesh, out_shardings=NamedSharding(self.mesh, P()))
 
@@ -178,16 +234,26 @@ class Layout:
             function, mesh=self.mesh, in_specs=inputs, out_specs=outputs, check_vma=False
         )
 
-    def _pmapped(self, step: Callable) -> Callable:
-        devices = list(self.mesh.devices.flat)
-        mapped = jax.pmap(step, DATA, in_axes=(None, None, 0), out_axes=None, devices=devices)
-
-        @wraps(step)
-        def on_whole_batch(state: Tree, shared: Tree, batch: Tree) -> Tree:
-            by_device = jax.tree.map(lambda x: x.reshape(self.shards, -1, *x.shape[1:]), batch)
-            return mapped(state, shared, by_device)
-
-        return on_whole_batch
-
     def _is_split(self, path: tuple) -> bool:
         return len(path) > 1 and getattr(path[-2], "key", None) in self.split_layers
+
+
+def to_host(tree: Tree) -> Tree:
+    """As NumPy arrays. With several processes, each of them must call it."""
+
+    def fetched(x: Any) -> np.ndarray:
+        if not getattr(x, "is_fully_addressable", True):
+            x = jax.device_put(x, NamedSharding(x.sharding.mesh, P()))
+        return np.asarray(x)
+
+    return jax.tree.map(fetched, tree)
+
+
+def _split(name: str, model: nn.Module, devices: int) -> tuple[ConvNet, frozenset[str]]:
+    if not isinstance(model, ConvNet):
+        raise UserError(f"the {name} layout needs a table of layers: use --parallel data")
+    is_hybrid = name == "hybrid"
+    layers, names = (
+        splitting.hybrid(model.layers, devices) if is_hybrid else splitting.towers(model.layers)
+    )
+    return model.clone(layers=layers), names

@@ -52,8 +52,16 @@ def joining_arguments(coordinator: str | None, count: int | None, rank: int | No
     }
 
 
-def join(coordinator: str | None, count: int | None, rank: int | None) -> int:
-    """Connect to the other processes, if there are any, and give how many there are in all."""
+def join_processes(
+    coordinator: str | None = None, count: int | None = None, rank: int | None = None
+) -> int:
+    """Connect to the other processes, if there are any, and give how many there are in all.
+
+    Under srun or mpirun it needs no arguments. Call it before JAX opens its devices.
+
+    >>> jaxconv.join_processes()
+    1
+    """
     if jax.distributed.is_initialized():
         return jax.process_count()
     if not (arguments := joining_arguments(coordinator, count, rank)):

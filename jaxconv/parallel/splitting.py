@@ -6,6 +6,7 @@ from math import gcd
 from jax import Array, lax
 
 from jaxconv.errors import UserError
+from jaxconv.models.description import is_built_in
 from jaxconv.models.layers import (
     LRN,
     Conv,
@@ -110,6 +111,10 @@ def towers(layers: Table) -> tuple[Table, frozenset[str]]:
         groups = getattr(layer, "groups", 1)
         if isinstance(layer, Branches):
             raise _refusal("towers", f"{layer.name} branches")
+        if is_split and not (is_built_in(layer) or layer.by_channel):
+            raise _refusal(
+                "towers", f"your own layer {name_of(layer)} may mix the towers' channels"
+            )
         if isinstance(layer, LRN) and is_split and groups % 2:
             raise _refusal("towers", f"the window of {name_of(layer)} crosses the towers")
         if isinstance(layer, Conv) and groups > 1 and (groups % 2 or not is_split or layer is head):

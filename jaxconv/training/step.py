@@ -1,183 +1,113 @@
-"""The training state, and the one pure step that every device runs in every layout."""
+"""The training step: one function for every optimizer and every layout."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
-import numpy as np
 import optax
-from flax.traverse_util import flatten_dict, unflatten_dict
-from jax import Array, lax
+from jax import Array
 
-from jaxconv.models.calling import (
-    Variables,
-    abstract_variables,
-    apply_in_training,
-    initial_variables,
-    matmul_precision,
-)
+from jaxconv import allocator
+from jaxconv.errors import UserError, check_divides
+from jaxconv.models.calling import check_module
+from jaxconv.parallel.devices import default_precision
 from jaxconv.parallel.layout import Layout, Tree
-from jaxconv.parallel.splitting import DATA
-from jaxconv.training.optimizer import learning_rate, multipliers, update_rule
+from jaxconv.training.gradients import Metrics, Objective
+from jaxconv.training.losses import Loss, as_batch, cross_entropy
+from jaxconv.training.state import TrainState
 
-State = dict[str, Any]
-"""`step`, `drops` of the rate on plateaus, `params`, `fixed` variables, `optimizer`."""
+TrainStep = Callable[[TrainState, Any, Any], tuple[TrainState, Metrics]]
 
 
-class Constants(NamedTuple):
-    """What follows from the data. As arguments, they let a step compile before it has been read.
+def make_train_step(
+    model: nn.Module,
+    tx: optax.GradientTransformation,
+    *,
+    layout: Layout | None = None,
+    axis_name: str | None = None,
+    loss: Loss = cross_entropy,
+    accumulate: int = 1,
+    mixup: float = 0.0,
+    cutmix: float = 0.0,
+    precision: str | None = None,
+    donate: bool = True,
+) -> TrainStep:
+    """Gives `step(state, images, labels) -> (state, metrics)`, with the batch's `loss` and `top1`.
 
-    Attributes:
-        steps: the length of the run.
-        to_inputs: makes the network's inputs from a key for each example and the loaded examples.
-            It is a `jax.tree_util.Partial`, which holds the statistics as leaves.
+    Args:
+        layout: the step is then compiled, and takes whole batches from anywhere. Without one it
+            is a plain function for your own `jit`, `scan` or `vmap`.
+        axis_name: of your own `pmap` or `shard_map` over the batch.
+        loss: `loss(logits, labels)` gives one number an example. Auxiliary classifiers add theirs.
+        accumulate: compute each batch in this many parts, to save memory.
+        mixup, cutmix: the alpha of the Beta distribution from which an image's share is drawn.
+        precision: of the computation; by default bfloat16 on devices that have it, else float32.
+        donate: a compiled step reuses the memory of its state, which cannot be read afterwards.
+
+    >>> model, tx = LeNet(), optax.sgd(0.01, momentum=0.9)
+    >>> state = jaxconv.init_state(model, tx, jax.random.key(0), (28, 28, 1))
+    >>> step = jax.jit(jaxconv.make_train_step(model, tx))
+    >>> state, metrics = step(state, jnp.ones((4, 28, 28, 1)), jnp.arange(4))
+    >>> int(state.step), sorted(metrics)
+    (1, ['loss', 'top1'])
     """
+    check_module(model)
+    if layout and axis_name:
+        raise UserError("give a layout, or the axis_name of your own pmap or shard_map, not both")
+    if accumulate < 1 or mixup < 0 or cutmix < 0:
+        raise UserError("accumulate is 1 or more, and mixup and cutmix are 0 or more")
+    axis = layout.batch_axis if layout else axis_name
+    precision = precision or default_precision(layout.devices if layout else jax.devices())
+    objective = Objective(model, loss, layout, axis, precision, accumulate, mixup, cutmix)
+    gradients_of = layout.map_gradients(objective.gradients) if layout else objective.gradients
+    update = optax.with_extra_args_support(tx).update
 
-    steps: np.int32
-    to_inputs: Callable[[Array, Array], Array]
-    class_weights: np.ndarray | None = None
+    def train_step(state: TrainState, images: Any, labels: Any) -> tuple[TrainState, Metrics]:
+        batch = as_batch(images, labels)
+        check_divides(len(images), layout.shards if layout else 1, accumulate)
+        key = jax.random.fold_in(state.key, state.step)
 
+        def at(params: Tree) -> Tree:
+            return gradients_of(params, state.fixed, key, batch)
 
-@dataclass(frozen=True, eq=False)
-class Learner:
-    """A network in its layout, with the rule that updates it.
+        gradients, fixed, metrics = at(state.params)
+        # What optax's line searches and plateau rules ask for.
+        extras = {"value": metrics.pop("total"), "grad": gradients, "value_fn": _loss_function(at)}
+        updates, opt_state = update(gradients, state.opt_state, state.params, **extras)
+        params = optax.apply_updates(state.params, updates)
+        state = state.replace(step=state.step + 1, params=params, opt_state=opt_state, fixed=fixed)
+        return state.with_updated_average(), metrics
 
-    Attributes:
-        shape: of one input of the network.
-    """
-
-    model: nn.Module
-    layout: Layout
-    config: Any
-    shape: tuple[int, ...]
-
-    def abstract_state(self) -> State:
-        return self.layout.abstract(jax.eval_shape(self._state_of, self._abstract_variables))  # type: ignore[no-any-return]
-
-    @cached_property
-    def initializer(self) -> Any:
-        """Makes a state straight into its shardings, from any given variables and the seed."""
-
-        def initial(given: Variables | None = None) -> State:
-            key = jax.random.key(self.config.seed)
-            fresh = initial_variables(self.model, key, self.shape)
-            return self._state_of({k: {**v, **(given or {}).get(k, {})} for k, v in fresh.items()})
-
-        return jax.jit(initial, out_shardings=self.layout.shardings(self.abstract_state()))
-
-    def step(
-        self, state: State, constants: Constants, batch: Tree
-    ) -> tuple[State, dict[str, Array]]:
-        """One update, from this device's share of (examples, labels)."""
-        config, count = self.config, len(batch[1])
-        key = jax.random.fold_in(jax.random.key(config.seed + 1), state["step"])
-        ids = lax.axis_index(DATA) * count + jnp.arange(count)
-        with matmul_precision(config.precision):
-            gradients, metrics, fixed = self._gradients(state, constants, key, (*batch, ids))
-        gradients = self.layout.sum_gradients(gradients)
-        if config.clip:
-            square = self.layout.sum_leaves(jax.tree.map(lambda g: jnp.vdot(g, g), gradients))
-            shrink = jnp.minimum(config.clip * lax.rsqrt(square), 1)
-            gradients = jax.tree.map(lambda g: g * shrink, gradients)
-        rate = (
-            learning_rate(config, state["step"], constants.steps) * config.gamma ** state["drops"]
-        )
-        # Unless the update waits for the whole backward pass, XLA on CPU copies every weight first.
-        late_rate = rate + 0 * sum(g.ravel()[0] for g in jax.tree.leaves(gradients) if g.ndim > 1)
-        updates, optimizer = self._rule(late_rate).update(
-            gradients, state["optimizer"], state["params"]
-        )
-        params = optax.apply_updates(state["params"], updates)
-        changed = {
-            "step": state["step"] + 1,
-            "params": params,
-            "fixed": fixed,
-            "optimizer": optimizer,
-        }
-        return state | changed, self.layout.mean(metrics) | {"lr": rate}
-
-    def _gradients(
-        self, state: State, constants: Constants, key: Array, batch: Tree
-    ) -> tuple[Tree, Tree, Variables]:
-        gradient = jax.grad(partial(self._loss, constants), has_aux=True)
-        if (parts := self.config.accumulate) == 1:
-            gradients, (metrics, fixed) = gradient(state["params"], state["fixed"], key, *batch)
-            return gradients, metrics, fixed
-
-        def add_part(carry: Tree, part: Tree) -> tuple[Tree, Tree]:
-            gradients, (metrics, fixed) = gradient(state["params"], carry[1], key, *part)
-            return (jax.tree.map(lambda a, g: a + g / parts, carry[0], gradients), fixed), metrics
-
-        start = jax.tree.map(jnp.zeros_like, state["params"]), state["fixed"]
-        in_parts = jax.tree.map(lambda x: x.reshape(parts, -1, *x.shape[1:]), batch)
-        (gradients, fixed), metrics = lax.scan(add_part, start, in_parts)
-        return gradients, jax.tree.map(jnp.mean, metrics), fixed
-
-    def _loss(
-        self,
-        constants: Constants,
-        params: Tree,
-        fixed: Variables,
-        key: Array,
-        examples: Array,
-        labels: Array,
-        ids: Array,
-    ) -> tuple[Array, tuple[Tree, Variables]]:
-        augment_key, dropout_key = jax.random.split(key)
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(augment_key, ids)
-        inputs = constants.to_inputs(keys, examples).astype(self.config.precision)
-        variables = variables_of({"params": params, "fixed": fixed})
-        logits, sides, statistics = apply_in_training(
-            self.layout.model, variables, inputs, dropout_key, self.layout.batch_axis, ids
-        )
-
-        def cross_entropy(logits: Array) -> Array:
-            targets = jax.nn.one_hot(labels, logits.shape[1], dtype=jnp.float32)
-            targets = optax.smooth_labels(targets, self.config.label_smoothing or 0.0)
-            losses = optax.softmax_cross_entropy(logits.astype(jnp.float32), targets)
-            if constants.class_weights is not None:
-                losses *= jnp.asarray(constants.class_weights)[labels]
-            return losses.mean()
-
-        loss = cross_entropy(logits)
-        metrics = {"loss": loss, "top1": (logits.argmax(1) == labels).mean(dtype=jnp.float32)}
-        total = loss + sum(weight * cross_entropy(side) for weight, side in sides)
-        return total, (metrics, fixed | statistics)
-
-    @cached_property
-    def _abstract_variables(self) -> Variables:
-        return abstract_variables(self.model, self.shape)
-
-    def _multipliers(self, setting: str) -> dict[tuple[str, ...], float]:
-        params, rules = self._abstract_variables["params"], getattr(self.config, setting)
-        return flatten_dict(multipliers(self.model, params, setting, rules))
-
-    def _trained(self, flat: dict[tuple[str, ...], Any], trained: bool = True) -> Tree:
-        """A parameter whose rate is 0 is a constant: it has no gradient and no momentum."""
-        rates = self._multipliers("lr_mult")
-        return unflatten_dict({k: v for k, v in flat.items() if bool(rates[k]) == trained})
-
-    def _rule(self, rate: Array | float) -> optax.GradientTransformation:
-        factors = (self._trained(self._multipliers(name)) for name in ("lr_mult", "decay_mult"))
-        return update_rule(self.config, rate, *factors)
-
-    def _state_of(self, variables: Variables) -> State:
-        flat = flatten_dict(variables["params"])
-        params = self._trained(flat)
-        return {
-            "step": jnp.zeros((), jnp.int32),
-            "drops": jnp.zeros((), jnp.int32),
-            "params": params,
-            "fixed": variables | {"params": self._trained(flat, False)},
-            "optimizer": self._rule(0.0).init(params),
-        }
+    return _compiled(train_step, layout, accumulate, donate) if layout else train_step
 
 
-def variables_of(state: State) -> Variables:
-    """The model's variables: the trained parameters, the frozen ones, and running statistics."""
-    params = flatten_dict(state["fixed"]["params"]) | flatten_dict(state["params"])
-    return state["fixed"] | {"params": unflatten_dict(params)}
+def _loss_function(at: Callable[[Tree], Tree]) -> Callable[[Tree], Array]:
+    """Its derivative is the step's own gradient, which is right on any number of devices."""
+
+    def value_and_slope(primals: Tree, tangents: Tree) -> tuple[Array, Any]:
+        gradients, _, metrics = at(*primals)
+        return metrics["total"], optax.tree.vdot(gradients, *tangents)
+
+    value = jax.custom_jvp(lambda params: at(params)[2]["total"])
+    value.defjvp(value_and_slope)
+    return value
+
+
+def _compiled(train_step: TrainStep, layout: Layout, accumulate: int, donate: bool) -> TrainStep:
+    programs: dict[Any, TrainStep] = {}
+
+    def step(state: TrainState, images: Any, labels: Any) -> tuple[TrainState, Metrics]:
+        if any(isinstance(x, jax.core.Tracer) for x in (state.step, images)):
+            return train_step(state, images, labels)  # it is part of a larger program
+        check_divides(len(images), layout.shards, accumulate)
+        if (structure := jax.tree.structure(state)) not in programs:
+            programs[structure] = layout.compile_step(train_step, state, donate)
+            allocator.tune_for_training(layout.platform)
+        if not layout.holds(state.step):
+            state = layout.place(state)
+        result = programs[structure](state, *layout.place_batch((images, labels)))
+        # Several CPU devices deadlock when many steps are queued, and gain nothing from a queue.
+        return jax.block_until_ready(result) if layout.platform == "cpu" else result  # type: ignore[no-any-return]
+
+    return step

@@ -6,10 +6,10 @@ from PIL import Image
 from jaxconv.data import holdout
 from jaxconv.data.augmentation import Augmentation
 from jaxconv.data.bands import Bands
-from jaxconv.data.batches import training_batch
 from jaxconv.data.canvas import Canvas, resize
 from jaxconv.data.images import Arrays
 from jaxconv.data.preprocessing import Preprocessing
+from jaxconv.data.sampling import training_batch
 from jaxconv.data.survey import band_statistics, colour_axes, survey
 
 CANVAS = Canvas(Bands.all(3), (8, 8))

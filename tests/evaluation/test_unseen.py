@@ -4,16 +4,14 @@ import json
 import shutil
 from dataclasses import replace
 
-import jax
 import numpy as np
 import pytest
 
 import jaxconv
 from jaxconv import TrainConfig, UserError
-from jaxconv.data import open_dataset
 from jaxconv.models import ConvNet
 from jaxconv.models.layers import Dense, Flatten, ReLU
-from tests.helpers import ROOT, prepare, resaved, scenes, write_folders
+from tests.helpers import ROOT, planned, resaved, scenes, write_folders
 
 NET = ConvNet((Flatten(), Dense("hidden", 64), ReLU(), Dense("fc", 3)))
 CONFIG = TrainConfig(
@@ -37,7 +35,7 @@ def summary_of(run):
 def parent(tmp_path_factory):
     """It has trained on all of the first 120 images."""
     data = {"train": (IMAGES[:120], LABELS[:120]), "val": (scenes(9, seed=1), LABELS[:9])}
-    return jaxconv.fit(NET, data, CONFIG, tmp_path_factory.mktemp("parent"))
+    return jaxconv.fit(NET, data, replace(CONFIG, holdout=None), tmp_path_factory.mktemp("parent"))
 
 
 def test_copies_do_not_cross_the_holdout(tmp_path):
@@ -63,7 +61,7 @@ def test_a_child_holds_out_only_what_its_parent_has_not_seen_and_remembers_it(pa
 
 
 def test_folds_and_boosting_score_only_new_images(parent, tmp_path):
-    config = replace(CONFIG, steps=1, folds=2)
+    config = replace(CONFIG, steps=1, folds=2, holdout=None)
     assert jaxconv.cross_validate(parent, (IMAGES, LABELS), config, tmp_path)["count"] == 120
     test = np.r_[:30, 210:240]
     data = {"train": (IMAGES[90:210], LABELS[90:210]), "test": (IMAGES[test], LABELS[test])}
@@ -75,7 +73,7 @@ def test_overlap_of_the_users_splits_is_reported_and_left_out(tmp_path, command)
     write_folders(tmp_path / "data/train", IMAGES[:60], LABELS[:60])
     test = [*(resaved(x, 0.8, 85) for x in IMAGES[:12]), *IMAGES[60:69]]
     write_folders(tmp_path / "data/test", test, LABELS[:21])
-    jaxconv.fit(NET, tmp_path / "data", CONFIG, tmp_path / "run")
+    jaxconv.fit(NET, tmp_path / "data", replace(CONFIG, holdout=None), tmp_path / "run")
     summary = summary_of(tmp_path / "run")
     assert (summary["count"], summary["overlap"]) == (9, 12)
     assert summary["top1_with_overlap"] == pytest.approx((12 + 9 * summary["top1"]) / 21)
@@ -101,7 +99,7 @@ def test_conflicts_and_blank_images_are_named(tmp_path, command, capsys):
     found = json.loads(command("check", tmp_path, "--json"))
     assert found["conflicts"] == [["ant/000.png (ant)", "bee/copy.png (bee)"]]
     assert found["blank"] == ["ant/030.png"]
-    prepare(NET, open_dataset(tmp_path), CONFIG, jax.devices()[:1])
+    planned(tmp_path, NET, CONFIG)
     notes = capsys.readouterr().err
     assert "are blank: ant/030.png" in notes
     assert "ant/000.png (ant), bee/copy.png (bee)" in notes

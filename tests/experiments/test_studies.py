@@ -44,6 +44,7 @@ def test_study_without_data_says_where_to_get_it(study):
         (deepsat, {"folds": 4, "fold": 1}, {}, "leave out --folds"),
         (lenet_mnist, {"bands": "a=0"}, {}, "leave out --bands"),
         (food101, {}, {"runs": ("caffenet-tuned",)}, "none of --runs"),
+        (adversarial, {"lr": 0.1}, {"model": "run"}, "already trained: leave out --lr"),
         (adversarial, {}, {"epsilons": (-1,)}, "--epsilons"),
     ],
 )

@@ -10,8 +10,9 @@ from jaxconv import TrainConfig, UserError
 from jaxconv.data import open_dataset
 from jaxconv.data.images import Arrays
 from jaxconv.data.picture import Hints
+from jaxconv.data.sources.lmdb import datum_class
 from jaxconv.interop import caffe
-from jaxconv.schema.caffe import Datum, Net
+from jaxconv.interop.caffe.schema import Net
 from tests.helpers import assert_close, read_metrics
 from tests.interop import reference
 
@@ -49,9 +50,10 @@ def files(tmp_path):
     return tmp_path / "net.prototxt", tmp_path / "net.caffemodel"
 
 
-def test_imported_net_predicts_from_an_ordinary_file(files, tmp_path, command):
+def test_imported_net_predicts_from_an_ordinary_file(files, tmp_path, command, monkeypatch):
     (tmp_path / "labels.txt").write_bytes(b"\xef\xbb\xbfant\r\nbee\r\ncat\r\n\r\n")
-    command("import", *files, "--labels", tmp_path / "labels.txt", "--out", tmp_path / "model")
+    monkeypatch.chdir(tmp_path)
+    command(*command("import", "--help").partition("Examples:")[2].split()[1:])
     image = RANDOM.integers(0, 256, (9, 9, 3), np.uint8)
     Image.fromarray(image).save(tmp_path / "a.png")
     x = 0.5 * (image[..., ::-1] - np.array([10, 20, 30])).transpose(2, 0, 1)[None]
@@ -127,7 +129,9 @@ def test_lmdb_pairs_by_name(tmp_path):
             database.begin(write=True) as view,
         ):
             for label in range(2):
-                datum = Datum(channels=3, height=1, width=2, data=bytes(range(6)), label=label)
+                datum = datum_class()(
+                    channels=3, height=1, width=2, data=bytes(range(6)), label=label
+                )
                 view.put(b"%08d" % label, datum.SerializeToString())
     split = open_dataset(tmp_path).splits["test"]
     assert split.images.read(1, Hints()).pixels.tolist() == [[[4, 2, 0], [5, 3, 1]]]

@@ -20,6 +20,7 @@ from jaxconv.models import (
     NiN,
     table,
 )
+from jaxconv.models.description import from_json, to_json
 from jaxconv.models.layers import Linear
 from tests.helpers import assert_close, tiny_net
 
@@ -50,7 +51,7 @@ def abstract_variables(model, side, bands=3):
 def test_parameter_count_and_stored_table(model, count):
     variables = abstract_variables(model, model.image_size, 1 if model.image_size == 28 else 3)
     assert sum(prod(x.shape) for x in jax.tree.leaves(variables["params"])) == count
-    assert table.from_json(json.loads(json.dumps(table.to_json(model.layers)))) == model.layers
+    assert from_json(json.loads(json.dumps(to_json(model.layers)))) == model.layers
 
 
 @pytest.mark.parametrize("side", [224, 227])

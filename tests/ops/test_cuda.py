@@ -6,14 +6,18 @@ from functools import cache
 import jax
 import pytest
 
-from benchmarks.workloads import Case, constants, launched, learner_for
+import jaxconv
+from benchmarks.workloads import Case, sgd
 
 
 @cache
 def lowered(model, platform="cuda"):
-    learner = learner_for(Case(model, 8), jax.devices("cpu")[:1], precision="bfloat16")
-    batch = jax.ShapeDtypeStruct((8, *learner.shape), "f4"), jax.ShapeDtypeStruct((8,), "i4")
-    traced = launched(learner).trace(learner.abstract_state(), constants(), batch)
+    (model, shape), tx = Case(model, 8).network(), sgd()
+    layout = jaxconv.Layout.create("data", model, jax.devices("cpu")[:1])
+    state = jax.eval_shape(lambda: jaxconv.init_state(model, tx, jax.random.key(0), shape))
+    step = jaxconv.make_train_step(model, tx, layout=layout, precision="bfloat16")
+    batch = jax.ShapeDtypeStruct((8, *shape), "f4"), jax.ShapeDtypeStruct((8,), "i4")
+    traced = jax.jit(step).trace(state, *batch)
     return traced.lower(lowering_platforms=(platform,)).as_text()
 
 

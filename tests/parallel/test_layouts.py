@@ -4,46 +4,38 @@ from functools import cache
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
-from jax.tree_util import Partial
 
-from jaxconv import TrainConfig, UserError
-from jaxconv.data.augmentation import Augmentation
-from jaxconv.data.bands import Bands
-from jaxconv.data.canvas import Canvas
-from jaxconv.data.preprocessing import Preprocessing
+import jaxconv
+from jaxconv import Layout, UserError, training
 from jaxconv.models import VGG11, AlexNet, CaffeNet
-from jaxconv.parallel.layout import Layout
-from jaxconv.training.step import Constants, Learner
-from tests.helpers import assert_close, blobs, tiny_net
+from jaxconv.runs.compiling import Programs
+from jaxconv.runs.placement import choose_placement
+from tests.helpers import assert_close, blobs, drafted, tiny_net
 
 BATCH = 16
-CONFIG = TrainConfig(
-    steps=4, lr=0.02, optimizer="sgd", schedule="step", weight_decay=1e-3, precision="float32"
-).with_defaults(momentum=0.9, gamma=0.1)
 NETS = {"alexnet": (AlexNet(3, width=1 / 16), 67), "tiny": (tiny_net(), 10)}
+SGD = training.sgd(training.rate_schedule("step", 0.02, drop_every=2), 0.9, 1e-3)
+OPTIMIZERS = {"alexnet": SGD, "tiny": optax.chain(optax.clip_by_global_norm(0.1), SGD)}
 
 
-def launched(net, layout, devices, **settings):
-    model, side = NETS[net]
-    canvas = Canvas(Bands.all(3), (side + 2, side + 2))
-    preprocessing = Preprocessing(canvas, (side, side), (100.0,) * 3, (60.0,) * 3)
-    augmentation = Augmentation(crop=True, mirror=True, lighting=5 * np.eye(3))
-    constants = Constants(CONFIG.steps, Partial(Augmentation.__call__, augmentation, preprocessing))
+def launched(net, layout, devices, precision="float32", **options):
+    (model, side), tx = NETS[net], OPTIMIZERS[net]
     layout = Layout.create(layout, model, jax.devices("cpu")[:devices])
-    learner = Learner(model, layout, CONFIG.with_defaults(**settings), (side, side, 3))
-    state, (images, labels) = learner.initializer(), blobs(BATCH, side + 2)
-    step = layout.launch_step(lambda state, _, batch: learner.step(state, constants, batch), state)
-    return step, state, layout.load_batch(lambda i: (images[i], labels[i]), np.arange(BATCH))
+    state = jaxconv.init_state(model, tx, jax.random.key(0), (side, side, 3), layout=layout)
+    step = jaxconv.make_train_step(model, tx, layout=layout, precision=precision, **options)
+    images, labels = blobs(BATCH, side)
+    return step, state, (images / np.float32(60) - 1.5, labels)
 
 
 @cache
-def trained(net, layout, devices, **settings):
-    step, state, batch = launched(net, layout, devices, **settings)
-    for _ in range(CONFIG.steps):
-        state, metrics = jax.block_until_ready(step(state, (), batch))
+def trained(net, layout, devices, **options):
+    step, state, batch = launched(net, layout, devices, **options)
+    for _ in range(4):
+        state, metrics = step(state, *batch)
     # Batch norm cancels the bias before it, whose value is therefore rounding noise.
-    for tree in (state["params"], state["optimizer"][2].trace) if net == "tiny" else ():
+    for tree in (state.params, state.opt_state[1][2].trace) if net == "tiny" else ():
         del tree["conv2"]["bias"]
     return jax.device_get((state, metrics))
 
@@ -56,12 +48,10 @@ def test_alexnets_weights_and_momentum_match_one_device(layout, devices):
     assert_close(trained("alexnet", layout, devices), trained("alexnet", "data", 1), 1e-4)
 
 
-@pytest.mark.parametrize("devices", [2, *(pytest.param(n, marks=pytest.mark.slow) for n in (4, 8))])
+@pytest.mark.parametrize("devices", [2, pytest.param(8, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("layout", ["data", "pmap", "towers", "hybrid"])
 def test_every_layout_matches_one_device_with_batch_norm_and_clipping(layout, devices):
-    assert_close(
-        trained("tiny", layout, devices, clip=0.1), trained("tiny", "data", 1, clip=0.1), 1e-4
-    )
+    assert_close(trained("tiny", layout, devices), trained("tiny", "data", 1), 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -72,10 +62,9 @@ def test_every_layout_matches_one_device_with_batch_norm_and_clipping(layout, de
     ],
 )
 def test_cudas_forms_match_one_device_in_every_layout(net, layout, request):
-    settings = {"clip": 0.1} if net == "tiny" else {}
-    expected = trained(net, "data", 1, **settings)
+    expected = trained(net, "data", 1)
     request.getfixturevalue("cuda_forms")
-    assert_close(trained.__wrapped__(net, layout, 4, **settings), expected, 1e-4)
+    assert_close(trained.__wrapped__(net, layout, 4), expected, 1e-4)
 
 
 @pytest.mark.slow
@@ -83,24 +72,28 @@ def test_accumulation_matches_the_whole_batch():
     assert_close(trained("alexnet", "towers", 4, accumulate=2), trained("alexnet", "data", 1), 1e-4)
 
 
-def collectives(net, layout, devices):
-    """For each kind, the shapes of the arrays that the compiled step moves."""
-    step, state, batch = launched(net, layout, devices)
-    found = {}
+def collectives(net, layout, devices, is_resident):
+    """For each kind, the shapes of the arrays that `fit`'s whole step moves."""
+    (model, side), found = NETS[net], {}
+    settings = {"batch_size": BATCH, "image_size": side, "parallel": layout, "lighting": 0.1}
+    config = jaxconv.TrainConfig(**settings, optimizer="sgd", clip=0, class_weights="balanced")
+    draft, facts, *_ = drafted(blobs(BATCH, side), model, config)
+    placement = choose_placement(draft, facts, jax.devices("cpu")[:devices], config)
+    text = Programs(draft, placement).compile_step(is_resident).as_text()
     pattern = r"= (.*?) (all-\w+|all-to-all|reduce-scatter|collective-\w+)(?:-start)?\("
-    for result, kind in re.findall(pattern, step.lower(state, (), batch).compile().as_text()):
+    for result, kind in re.findall(pattern, text):
         shapes = [tuple(map(int, re.findall(r"\d+", x))) for x in re.findall(r"\[(.*?)]", result)]
         found.setdefault(kind, []).extend(shapes)
     return found
 
 
-@pytest.mark.parametrize("layout", ["data", "pmap"])
-def test_data_layouts_only_sum(layout):
-    assert set(collectives("tiny", layout, 4)) == {"all-reduce"}
+@pytest.mark.parametrize(("layout", "is_resident"), [("data", False), ("pmap", True)])
+def test_data_layouts_only_sum(layout, is_resident):
+    assert set(collectives("tiny", layout, 4, is_resident)) == {"all-reduce"}
 
 
 def test_towers_cross_only_into_conv3_and_the_dense_layers():
-    found = collectives("alexnet", "towers", 2)
+    found = collectives("alexnet", "towers", 2, is_resident=True)
     crossings = [(BATCH, 1, 1, 16), (BATCH, 3, 3, 16), (BATCH, 256), (BATCH, 256)]
     assert sorted(found.pop("all-gather")) == crossings
     assert sorted(found.pop("reduce-scatter")) == [(*x[:-1], x[-1] // 2) for x in crossings]
@@ -109,8 +102,8 @@ def test_towers_cross_only_into_conv3_and_the_dense_layers():
 
 def test_each_tower_holds_half_of_the_weights_and_momentum():
     step, state, batch = launched("tiny", "towers", 4)
-    state, _ = step(state, (), batch)
-    for tree in (state["params"], state["optimizer"][2].trace):
+    state, _ = step(state, *batch)
+    for tree in (state.params, state.opt_state[1][2].trace):
         for name, layer in tree.items():
             for array in layer.values():
                 held = {shard.data.size for shard in array.addressable_shards}
@@ -137,20 +130,20 @@ def test_hybrid_names_the_nearest_device_counts():
 
 
 def test_one_device_runs_both_towers():
-    assert Layout.create("towers", AlexNet(), jax.devices()[:1]).model == AlexNet()
+    assert Layout.create("towers", AlexNet(), jax.devices()[:1]).share_of(AlexNet()) == AlexNet()
+
+
+def test_a_layout_is_for_its_own_network_and_has_a_known_name():
+    with pytest.raises(UserError, match="made for another network"):
+        Layout.create("towers", AlexNet(), jax.devices("cpu")[:2]).share_of(tiny_net())
+    with pytest.raises(UserError, match="one of data, pmap, towers, hybrid, not 'tower'"):
+        Layout.create("tower", AlexNet())
 
 
 def test_bfloat16_keeps_float32_weights_and_follows_float32():
-    model, (images, labels) = tiny_net(), blobs(BATCH)
-    losses = {}
-    for precision in ("float32", "bfloat16"):
-        layout = Layout.create("data", model, jax.devices("cpu")[:2])
-        config = TrainConfig(**vars(CONFIG) | {"precision": precision})
-        learner = Learner(model, layout, config, (12, 12, 3))
-        state, constants = learner.initializer(), Constants(4, Partial(lambda _, x: x / 128 - 1))
-        step = layout.launch_step(learner.step, state, True)
-        for _ in range(3):
-            state, metrics = step(state, constants, (images, labels))
-        assert {x.dtype for x in jax.tree.leaves(state["params"])} == {jnp.dtype("float32")}
-        losses[precision] = float(metrics["loss"])
-    assert 0 < abs(losses["bfloat16"] - losses["float32"]) < 0.05
+    (state, metrics), (_, exact) = (
+        trained("tiny", "data", 2, precision="bfloat16"),
+        trained("tiny", "data", 2),
+    )
+    assert {x.dtype for x in jax.tree.leaves(state.params)} == {jnp.dtype("float32")}
+    assert 0 < abs(metrics["loss"] - exact["loss"]) < 0.05

@@ -1,7 +1,7 @@
 """Recognising a data set from its path. Each reader gives None for what is not its layout."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,18 +12,37 @@ from jaxconv.data.images import Files
 from jaxconv.data.sources import arrays, folders, lists, lmdb, sat6, splits, tables, tfds
 from jaxconv.data.sources.arrays import digits
 from jaxconv.data.sources.naming import split_named_in
-from jaxconv.errors import UserError
+from jaxconv.errors import UserError, flag
 from jaxconv.files import local_path
 from jaxconv.table_options import TableOptions
 
-__all__ = ["Data", "digits", "open_dataset"]
+__all__ = ["Data", "digits", "open_dataset", "open_datasets"]
 
 Data = str | Path | Dataset | tuple[Any, Any] | Mapping[str, tuple[Any, Any]]
 """A path, `tfds:NAME`, `(images, labels)`, or such pairs by split."""
 
 
 def open_dataset(data: Data, **table_options: str | None) -> Dataset:
-    """The options are `file_column`, `label_column`, `split_column` and `image_folder`."""
+    """The options are `file_column`, `label_column`, `split_column` and `image_folder`.
+
+    >>> jaxconv.data.open_dataset("photos/").classes
+    ('cat', 'dog')
+    """
+    return open_datasets([data], table_options)[0]
+
+
+def open_datasets(sources: Sequence[Data], table_options: dict[str, str | None]) -> list[Dataset]:
+    """An option that none of them has a use for is refused."""
+    datasets = [_open(data, TableOptions(**table_options)) for data in sources]
+    for name in filter(table_options.get, table_options):
+        if not any(name in dataset.table_options for dataset in datasets):
+            raise UserError(
+                f"{flag(name)} is for a table of labels, and {datasets[0].source} has none"
+            )
+    return datasets
+
+
+def _open(data: Data, options: TableOptions) -> Dataset:
     if isinstance(data, Dataset):
         return data
     if not isinstance(data, str | Path):
@@ -32,7 +51,7 @@ def open_dataset(data: Data, **table_options: str | None) -> Dataset:
         return tfds.read_name(str(data).removeprefix("tfds:"))
     if not (path := local_path(data)).exists():
         raise UserError(f"{path}: no such file or folder")
-    if not (dataset := _read(path, TableOptions(**table_options))):
+    if not (dataset := _read(path, options)):
         raise UserError(
             f"{path} is not a data set. Give a folder with a subfolder of images for each class, a "
             "CSV of file and label, a Caffe list or LMDB, IDX or CIFAR's binary files, an .npz "

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from jaxconv.console import note
@@ -106,7 +107,7 @@ def read_caffe(path: Path, image_folder: str | None = None) -> Dataset | None:
         if not lines:
             raise UserError(f"{listing} is empty")
         parts[part] = listed_files(listing, part, lines, paths, (), image_folder), labels
-    return Dataset.from_labels(path, parts, classes)
+    return replace(Dataset.from_labels(path, parts, classes), table_options=("image_folder",))
 
 
 def read_food101(root: Path) -> Dataset | None:

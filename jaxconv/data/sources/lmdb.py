@@ -1,6 +1,7 @@
 """Caffe's LMDB databases of `Datum` records."""
 
 import weakref
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -33,10 +34,18 @@ def read_lmdb(path: Path) -> Dataset | None:
     return Dataset.from_labels(path, {k: _examples(v) for k, v in databases.items()}, classes)
 
 
+@cache
+def datum_class() -> Any:
+    from jaxconv.protos import caffe_messages
+
+    fields = """1 channels int32, 2 height int32, 3 width int32, 4 data bytes, 5 label int32,
+        6 float_data float*, 7 encoded bool"""
+    return caffe_messages({"Datum": fields}, {})["Datum"]
+
+
 def _examples(folder: Path) -> tuple[Records, list[int]]:
     lmdb = needs_extra("lmdb", "Reading an LMDB")
-    from jaxconv.schema.caffe import Datum
-
+    Datum = datum_class()
     keys, labels, stamp = [], [], file_stamp(folder / "data.mdb")
     with reading(folder, "an LMDB of Caffe's Datum records"):
         # LMDB forbids opening a database twice in one process.

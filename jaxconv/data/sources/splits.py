@@ -23,11 +23,13 @@ def read_folders(root: Path, options: TableOptions) -> Dataset | None:
     parts: Parts = {} if splits else {"train": class_folders(root, root, left_out, True)}
     train = _with_classes(splits["train"]) if "train" in splits else None
     known = [x.name for x in subfolders(train)] if train else []
+    taken: tuple[str, ...] = ()
     for part, folder in splits.items():
         if classes := _with_classes(folder, known):
             parts[part] = class_folders(root, classes, left_out, need_every_class=part == "train")
         elif table := _table_in(folder):
             parts |= read_table(table, part, options, has_siblings=len(splits) > 1)
+            taken = tuple(options.table_options)
         elif part == "train":
             raise UserError(
                 f"{folder} is a split, and needs a subfolder of images for each class, or a CSV "
@@ -38,7 +40,8 @@ def read_folders(root: Path, options: TableOptions) -> Dataset | None:
     left_out += [x.path for x in visible(root) if splits and Path(x) not in splits.values()]
     say_left_out(left_out)
     by_folder = "test" in splits and bool(_with_classes(splits["test"], known))
-    return replace(Dataset.from_labels(root, parts, by_folder=by_folder), inputs=(root,))
+    dataset = Dataset.from_labels(root, parts, by_folder=by_folder)
+    return replace(dataset, inputs=(root,), table_options=taken)
 
 
 def _split_folders(folders: list[Path]) -> dict[str, Path]:

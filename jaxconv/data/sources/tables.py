@@ -2,7 +2,7 @@
 
 import sys
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from jaxconv.console import note
@@ -47,7 +47,9 @@ def read_csv(path: Path, options: TableOptions) -> Dataset | None:
             if part in parts:
                 raise UserError(f"{table}: another file lists the {part} split too")
             parts[part] = examples
-    return Dataset.from_labels(path, parts) if tables else None
+    if not tables:
+        return None
+    return replace(Dataset.from_labels(path, parts), table_options=tuple(options.table_options))
 
 
 def labelling_tables(folder: Path, suffixes: tuple[str, ...] = SUFFIXES) -> list[Path]:

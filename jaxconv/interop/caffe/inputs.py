@@ -14,8 +14,8 @@ from jaxconv.data.preprocessing import Preprocessing
 from jaxconv.errors import UserError, reading
 from jaxconv.files import local_path
 from jaxconv.interop.caffe.messages import array_of, kind_of, layers_of, parse_binary
+from jaxconv.interop.caffe.schema import Blob
 from jaxconv.models.layers import Shape
-from jaxconv.schema.caffe import Blob
 
 IMAGENET_MEAN = (103.939, 116.779, 123.68)  # blue, green, red, as VGG's authors give it
 BGR = Bands(("blue", "green", "red"), (2, 1, 0), 3)

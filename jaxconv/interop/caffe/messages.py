@@ -9,7 +9,7 @@ from google.protobuf import text_format
 
 from jaxconv.data.sources.text import read_text
 from jaxconv.errors import UserError, reading
-from jaxconv.schema.caffe import Net
+from jaxconv.interop.caffe.schema import Net
 
 DATA_KINDS = ("data", "imagedata", "input")
 _KINDS = (

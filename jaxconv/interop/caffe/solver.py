@@ -7,7 +7,7 @@ from jaxconv.console import note
 from jaxconv.errors import UserError
 from jaxconv.files import local_path
 from jaxconv.interop.caffe import inputs, messages
-from jaxconv.schema.caffe import Net, Solver
+from jaxconv.interop.caffe.schema import Net, Solver
 
 _SCHEDULES = {"fixed": "constant", "multistep": "step"} | {
     x: x for x in ("step", "inv", "poly", "exp")

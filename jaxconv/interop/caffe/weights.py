@@ -13,10 +13,10 @@ from jaxconv.files import local_path
 from jaxconv.interop.arrays import default_classes, finite, kernel_from_channels_first
 from jaxconv.interop.caffe import inputs, messages
 from jaxconv.interop.caffe.network import table_of
+from jaxconv.interop.caffe.schema import Net
 from jaxconv.models import ConvNet, table
 from jaxconv.models.layers import Conv, Dense, Flatten, Linear, Shape
 from jaxconv.models.table import Table
-from jaxconv.schema.caffe import Net
 
 _USUAL_SIDES = (227, 224, 28, 32, 256, 64, 128)
 

@@ -1,0 +1,41 @@
+from . import analysis, cli, data, evaluation, interop, models, ops, training
+from .api import boost, cross_validate, evaluate, fit, load
+from .classifier import Classifier
+from .cli.process import tune_process
+from .errors import UserError
+from .parallel.devices import default_precision, find_devices
+from .parallel.layout import Layout
+from .parallel.processes import join_processes
+from .planning.config import TrainConfig
+from .runs.storage import restore_state, save_state
+from .training import TrainState, init_state, make_eval_step, make_train_step
+
+__all__ = [
+    "Classifier",
+    "Layout",
+    "TrainConfig",
+    "TrainState",
+    "UserError",
+    "analysis",
+    "boost",
+    "cli",
+    "cross_validate",
+    "data",
+    "default_precision",
+    "evaluate",
+    "evaluation",
+    "find_devices",
+    "fit",
+    "init_state",
+    "interop",
+    "join_processes",
+    "load",
+    "make_eval_step",
+    "make_train_step",
+    "models",
+    "ops",
+    "restore_state",
+    "save_state",
+    "training",
+    "tune_process",
+]

@@ -1,0 +1,43 @@
+"""Which examples make up a batch, and loading batches ahead of their use."""
+
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+from typing import TypeVar
+
+import numpy as np
+
+from jaxconv.data.workers import in_parallel
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+def training_batch(seed: int, step: int, size: int, examples: int) -> np.ndarray:
+    """Indices from an endless stream of shuffled epochs. Only the arguments decide them."""
+    epochs, places = np.divmod(step * size + np.arange(size), examples)
+    spanned = range(epochs[0], epochs[-1] + 1)
+    return np.concatenate([_order(seed, e, examples)[places[epochs == e]] for e in spanned])
+
+
+@lru_cache(2)
+def _order(seed: int, epoch: int, examples: int) -> np.ndarray:
+    # NumPy promises never to change RandomState's stream, so a run resumes on any version.
+    return np.random.RandomState([seed, epoch]).permutation(examples)
+
+
+def spread(count: int, most: int) -> np.ndarray:
+    """Up to `most` indices, evenly spaced, so that every class of a sorted list is among them."""
+    return np.linspace(0, count - 1, min(count, most)).astype(int)
+
+
+def in_order(count: int, size: int) -> Iterator[np.ndarray]:
+    return (np.arange(start, min(start + size, count)) for start in range(0, count, size))
+
+
+def prefetched(
+    load: Callable[[T], U], items: Iterable[T], ahead: int = 2
+) -> Generator[U, None, None]:
+    """`map(load, items)`, with the next few items loading side by side in background threads."""
+    with ThreadPoolExecutor(ahead, "jaxconv-prefetch") as threads:
+        yield from in_parallel(load, items, threads, ahead)

@@ -1,0 +1,3 @@
+from . import caffe, onnx, pytorch
+
+__all__ = ["caffe", "onnx", "pytorch"]

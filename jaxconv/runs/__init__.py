@@ -1,0 +1,1 @@
+"""Carrying a plan out. Start at `run.py`."""

@@ -1,0 +1,50 @@
+"""A user's own code, called after every step."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jaxconv.errors import UserError
+from jaxconv.parallel import processes
+from jaxconv.runs.history import History
+from jaxconv.training import TrainState
+
+Callback = Callable[[TrainState, dict[str, float]], Any]
+"""Given the state and its row of metrics. It may give True to end the run, or a changed state."""
+
+
+def with_state(callbacks: Sequence[Callback]) -> list[Any]:
+    return [callback for callback in callbacks if hasattr(callback, "state_dict")]
+
+
+class Callbacks:
+    """Those with `state_dict` and `load_state_dict` go into each checkpoint, and resume with it."""
+
+    def __init__(self, callbacks: Sequence[Callback], history: History) -> None:
+        self.callbacks = list(callbacks)
+        self.stateful = with_state(callbacks)
+        for callback, saved in zip(self.stateful, history.callbacks, strict=False):
+            callback.load_state_dict(saved)
+        self.states()  # a state that cannot be saved is refused before the first step
+
+    def __bool__(self) -> bool:
+        return bool(self.callbacks)
+
+    def __call__(self, state: TrainState, row: dict[str, float]) -> tuple[TrainState, bool]:
+        """The state to go on with, and whether any callback of any process has asked to stop."""
+        stops = False
+        for callback in self.callbacks:
+            answer = callback(state, dict(row))
+            if isinstance(answer, TrainState):
+                state = answer
+            # Only a real True counts: `file.write`, in a lambda, gives a number.
+            elif answer is True or getattr(answer, "dtype", None) == "bool":
+                stops |= bool(answer)
+        return state, bool(processes.largest(stops))
+
+    def states(self) -> list[Any]:
+        """Copies, since a checkpoint is written while the run goes on."""
+        try:
+            return json.loads(json.dumps([x.state_dict() for x in self.stateful]))  # type: ignore[no-any-return]
+        except TypeError as error:
+            raise UserError(f"a callback's state_dict must be plain JSON: {error}") from error

@@ -1,0 +1,61 @@
+"""A run as a classifier at one of its checkpoints, whether it has finished or is still going."""
+
+from pathlib import Path
+
+import flax.linen as nn
+import jax
+
+from jaxconv.classifier import DESCRIPTION, Classifier
+from jaxconv.console import note
+from jaxconv.errors import UserError
+from jaxconv.models.calling import Variables
+from jaxconv.runs import storage
+from jaxconv.runs.folder import UNTRAINED
+
+
+def open_checkpoint(run: Path, which: str, model: nn.Module | None) -> Classifier:
+    """`which` is `best` or `latest`. Nothing is written, so a live run is not disturbed."""
+    folder = run / "checkpoints"
+    if not storage.saved_steps(folder):
+        raise UserError(f"{run} has no checkpoint: let its training command run on")
+    described = next(
+        (x for x in (run / UNTRAINED, run / "model") if (x / DESCRIPTION).exists()), None
+    )
+    if not described:
+        raise UserError(f"{run} has not finished: run its training command again")
+    arrays, step, why = _read(folder, which)
+    state = "" if (run / "summary.json").exists() else ", which has not finished,"
+    note(f"Opening {run}{state} at step {step:,}: {why}")
+
+    def variables_like(shapes: Variables) -> Variables:
+        def stored(path: tuple, _: object) -> object:
+            name = storage.name_of(path)
+            found = (x for x in (f"average:{name}", name, f"fixed:{name}") if x in arrays)
+            if (key := next(found, None)) is None:
+                raise UserError(f"{folder / str(step)} does not fit the network: it lacks {name}")
+            return arrays[key]
+
+        return jax.tree.map_with_path(stored, shapes)  # type: ignore[no-any-return]
+
+    return Classifier.open(described, model, variables_like)
+
+
+def _read(folder: Path, which: str) -> tuple[storage.Arrays, int, str]:
+    """A run that is going may delete a checkpoint meanwhile, and then has a newer one."""
+    faults: dict[int, UserError] = {}
+    while steps := [step for step in storage.saved_steps(folder) if step not in faults]:
+        latest = steps[-1]
+        try:
+            best = storage.read_history(folder / str(latest)).get("best_step")
+            step = best if best and which == "best" else latest
+            why = (
+                "the best on validation"
+                if step == best and which == "best"
+                else "its latest checkpoint"
+            )
+            return storage.read(folder / str(step), {})[0], step, why
+        except storage.Damaged as error:
+            faults[latest] = error
+            if storage.saved_steps(folder)[-1:] == [latest]:
+                note(f"Going back: {error}")
+    raise next(iter(faults.values()))

@@ -1,0 +1,122 @@
+"""One run, from top to bottom: plan, compile, read the data, train, save the model, report."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import jax
+import optax
+
+from jaxconv import training
+from jaxconv.classifier import Classifier
+from jaxconv.console import note
+from jaxconv.data import Dataset
+from jaxconv.data.examples import read_examples
+from jaxconv.parallel.devices import default_precision
+from jaxconv.parallel.layout import to_host
+from jaxconv.parallel.processes import barrier
+from jaxconv.planning.config import TrainConfig
+from jaxconv.planning.facts import Facts
+from jaxconv.planning.network import Start
+from jaxconv.planning.plan import make_plan
+from jaxconv.runs import identity, reporting
+from jaxconv.runs.callbacks import Callback, Callbacks
+from jaxconv.runs.checkpoints import Checkpoints
+from jaxconv.runs.compiling import Programs
+from jaxconv.runs.feeds import explaining_memory, open_feed
+from jaxconv.runs.folder import RunFolder
+from jaxconv.runs.history import History
+from jaxconv.runs.loaders import open_loaders
+from jaxconv.runs.log import MetricsLog
+from jaxconv.runs.loop import Loop
+from jaxconv.runs.placement import choose_placement, with_caches
+from jaxconv.runs.scoring import Scorer
+
+
+def run(
+    start: Start,
+    dataset: Dataset,
+    asked: TrainConfig,
+    out: Path,
+    devices: Sequence[jax.Device],
+    optimizer: optax.GradientTransformation | None,
+    loss: training.Loss | None,
+    callbacks: Sequence[Callback],
+) -> Classifier:
+    with RunFolder(out) as folder, ExitStack() as cleanup:
+        # A run that is resumed keeps the settings that were chosen at its start.
+        config = folder.continued(asked)
+        plan_for = partial(make_plan, config, start, default_precision(devices), optimizer, loss)
+
+        # A sample of the images settles every shape, so the programs compile during the scan.
+        facts = Facts.from_sample(dataset, config.bands)
+        draft = plan_for(facts)
+        placement = choose_placement(draft, facts, devices, asked)
+        own_code = identity.of_own_code(draft, optimizer, loss, callbacks)
+        programs = cleanup.enter_context(closing(Programs(draft, placement)))
+        if not folder.was_finished:
+            programs.start(with_first_state=not folder.stored)
+
+        # The scan reads every image, and the plan gets its statistics and its length.
+        examples = read_examples(
+            with_caches(dataset, draft, placement),
+            draft.preprocessing.canvas,
+            draft.splits.holdout,
+            start.trained_on,
+            skip_unreadable=draft.skip_unreadable,
+            any_scale=draft.any_scale,
+            known_classes=bool(start.source) and not draft.network.new_layers,
+            split_rule=folder.split_rule,
+        )
+        plan = plan_for(replace(facts, examples=examples))
+        model = plan.network.model
+        unchanging = identity.of_inputs(plan, examples) | own_code
+        if folder.is_finished(plan.steps, unchanging):
+            note(f"{out} is already finished")
+            reporting.print_result(folder)
+            return Classifier.open(folder.model, model)
+
+        # The classifier is described now, so that it can be opened at any checkpoint.
+        classifier = Classifier(
+            model,
+            {},
+            plan.preprocessing,
+            examples.classes,
+            examples.trained_on,
+            trained_in=plan.precision,
+            devices=placement.layout.mesh.local_devices,
+        )
+        folder.begin(asked, plan.settings, unchanging, classifier)
+        reporting.announce(plan, examples, placement.layout)
+        cleanup.enter_context(explaining_memory(plan, placement))
+        if folder.was_finished:  # and is now extended
+            programs.start(with_first_state=False)
+
+        # The state is the latest checkpoint's, or else the first.
+        checkpoints = cleanup.enter_context(closing(Checkpoints(folder, programs.like, plan.seed)))
+        state, history = checkpoints.restore_latest() or (programs.first_state(), History())
+        if history.step:
+            note(f"Resuming at step {history.step:,} of {plan.steps:,}")
+
+        # Train.
+        loaders = open_loaders(plan, placement, examples, state, folder)
+        feed = cleanup.enter_context(closing(open_feed(plan, programs, loaders, examples)))
+        scorer = Scorer(plan, programs, loaders, examples, keeps_validation=feed.leaves_room)
+        log = cleanup.enter_context(closing(MetricsLog(plan, folder, examples, history)))
+        loop = Loop(plan, feed, scorer, log, checkpoints, Callbacks(callbacks, history), history)
+        state = loop.run(state)
+        if plan.early_stopping and history.best_step:
+            note(f"Keeping step {history.best_step:,} of {history.step:,}, the best on validation")
+            state, _ = checkpoints.restore(history.best_step)
+
+        # Save the model, then score it. A run that has a summary is finished.
+        classifier = replace(classifier, variables=to_host(state.eval_variables))
+        folder.save_model(classifier)
+        evaluation = scorer.final_score(state, classifier)
+        reporting.write_report(folder, plan, examples, classifier, evaluation)
+        folder.finish(evaluation.summary() | reporting.totals(plan, history))
+        barrier("the run is stored")
+        reporting.print_result(folder)
+        return Classifier.open(folder.model, model)

@@ -1,1 +1,0 @@
-"""The part of Caffe's protobuf schema that jaxconv reads."""

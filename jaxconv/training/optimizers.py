@@ -1,0 +1,134 @@
+"""The papers' update rules as optax transformations, with Caffe's multipliers for each layer."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import Literal
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+from flax.traverse_util import flatten_dict, path_aware_map, unflatten_dict
+from jax import Array
+
+from jaxconv.errors import UserError, some
+from jaxconv.models import ConvNet, table
+from jaxconv.models.layers import Trainable
+from jaxconv.parallel.layout import Tree
+
+
+def sgd(
+    learning_rate: optax.ScalarOrSchedule,
+    momentum: float = 0.9,
+    weight_decay: float = 0.0,
+    *,
+    nesterov: bool = False,
+    l1: float | None = None,
+    lr_mult: Tree = None,
+    decay_mult: Tree = None,
+) -> optax.GradientTransformation:
+    """v = momentum * v - rate * (gradient + weight_decay * w + l1 * sign(w)); w += v
+
+    This is the rule of the AlexNet paper (https://doi.org/10.1145/3065386) and of Caffe.
+    `optax.sgd` applies the rate after the momentum, which differs whenever the rate changes.
+    The last two arguments are trees of `multipliers`, for the rate and for both decays.
+
+    >>> schedule = jaxconv.training.rate_schedule("step", 0.01, drop_every=100_000)
+    >>> tx = sgd(schedule, momentum=0.9, weight_decay=5e-4)
+    >>> weights = jnp.ones(1)
+    >>> updates, _ = tx.update(jnp.ones(1), tx.init(weights), weights)
+    >>> f"{updates[0]:.6f}"
+    '-0.010005'
+    """
+    return optax.chain(
+        _add_decay(weight_decay, l1, decay_mult),
+        _descend(learning_rate, lr_mult),
+        optax.trace(momentum, nesterov),
+    )
+
+
+def adam(
+    learning_rate: optax.ScalarOrSchedule,
+    momentum: float = 0.9,
+    weight_decay: float = 0.0,
+    *,
+    l1: float | None = None,
+    lr_mult: Tree = None,
+    decay_mult: Tree = None,
+) -> optax.GradientTransformation:
+    """Adam (https://arxiv.org/abs/1412.6980), with decay added to the gradient as in `sgd`.
+
+    >>> tx = adam(1e-3, weight_decay=1e-5)
+    >>> weights = jnp.ones(1)
+    >>> updates, _ = tx.update(jnp.ones(1), tx.init(weights), weights)
+    >>> f"{updates[0]:.4f}"
+    '-0.0010'
+    """
+    return optax.chain(
+        _add_decay(weight_decay, l1, decay_mult),
+        optax.scale_by_adam(momentum),
+        _descend(learning_rate, lr_mult),
+    )
+
+
+def multipliers(
+    model: nn.Module,
+    params: Tree,
+    kind: Literal["lr_mult", "decay_mult"] = "lr_mult",
+    rules: Iterable[tuple[str, float]] = (),
+) -> Tree:
+    """A number for each parameter: that of the last rule that matches it, or else its layer's own.
+
+    A rule is (pattern, number). The pattern is matched against `conv1` and against `conv1/kernel`.
+
+    >>> params = LeNet().init(jax.random.key(0), jnp.ones((1, 28, 28, 1)))["params"]
+    >>> multipliers(LeNet(), params, "lr_mult", [("*/bias", 2)])["conv1"]
+    {'kernel': 1.0, 'bias': 2}
+    """
+    layers = table.flatten(model.layers) if isinstance(model, ConvNet) else ()
+    own = {layer.name: getattr(layer, kind) for layer in layers if isinstance(layer, Trainable)}
+    found = {}
+    for path in flatten_dict(params):
+        of_kernel, of_bias = own.get(path[0], (1.0, 1.0))
+        found[path] = of_bias if path[-1] == "bias" else of_kernel
+    for pattern, factor in rules:
+        found |= dict.fromkeys(matching(params, pattern), factor)
+    return unflatten_dict(found)
+
+
+def matching(params: Tree, pattern: str) -> list[tuple[str, ...]]:
+    """The paths of the parameters that a pattern names, by themselves or by their layer."""
+    paths = [
+        path
+        for path in flatten_dict(params)
+        if any(fnmatchcase("/".join(path[: n + 1]), pattern) for n in range(len(path)))
+    ]
+    if not paths:
+        raise UserError(f"{pattern!r} matches no layer. The layers are {some(list(params), 30)}")
+    return paths
+
+
+def _add_decay(l2: float, l1: float | None, factors: Tree) -> optax.GradientTransformation:
+    def decayed(gradient: Array, weight: Array, factor: float) -> Array:
+        if l1 is not None:
+            gradient += factor * l1 * jnp.sign(weight)
+        return gradient + factor * l2 * weight
+
+    return optax.stateless(
+        lambda gradients, params: jax.tree.map(decayed, gradients, params, _for(params, factors))
+    )
+
+
+def _descend(rate: optax.ScalarOrSchedule, factors: Tree) -> optax.GradientTransformation:
+    scale = optax.stateless(
+        lambda updates, _: jax.tree.map(jnp.multiply, updates, _for(updates, factors))
+    )
+    return optax.chain(optax.scale_by_learning_rate(rate), scale)
+
+
+def _for(params: Tree, factors: Tree) -> Tree:
+    """The factors of these parameters, which lack the frozen ones."""
+    if factors is None:
+        return jax.tree.map(lambda _: 1.0, params)
+    by_path = flatten_dict(factors)
+    return path_aware_map(lambda path, _: by_path[path], params)
