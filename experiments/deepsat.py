@@ -74,13 +74,15 @@ def main(
         return trees.log_probabilities(boosted.classifier.booster, boosted.features["test"][0])
 
     found = {
-        "random forest": kept(out / f"forest-{forest_size}-{tag}.npz", forest),
-        "XGBoost on pixels": kept(out / f"pixels-{pixel_rounds}-{tag}.npz", on_pixels),
+        "random forest": computed_once(out / f"forest-{forest_size}-{tag}.npz", forest),
+        "XGBoost on pixels": computed_once(out / f"pixels-{pixel_rounds}-{tag}.npz", on_pixels),
         "CNN": (
             np.concatenate(list(cnn.log_probabilities(test.images))),
             summary_of(out / "cnn")["seconds"],
         ),
-        "XGBoost on CNN features": kept(out / f"features-{feature_rounds}-{tag}.npz", on_features),
+        "XGBoost on CNN features": computed_once(
+            out / f"features-{feature_rounds}-{tag}.npz", on_features
+        ),
     }
     rows, (figure, axes) = [], plots.panels(4, (15, 4.2))
     for panel, (name, (scores, seconds)) in zip(axes, found.items(), strict=True):
@@ -94,7 +96,7 @@ def main(
     study.conclude(rows)
 
 
-def kept(path: Path, compute: Callable[[], np.ndarray]) -> tuple[np.ndarray, int]:
+def computed_once(path: Path, compute: Callable[[], np.ndarray]) -> tuple[np.ndarray, int]:
     """Scores and the seconds that they took, from an earlier start if it got that far."""
     if not path.exists():
         began, scores = time.monotonic(), compute()

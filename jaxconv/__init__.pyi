@@ -4,7 +4,7 @@ from .classifier import Classifier
 from .cli.process import tune_process
 from .errors import UserError
 from .parallel.devices import default_precision, find_devices
-from .parallel.layout import Layout
+from .parallel.layout import Layout, to_host
 from .parallel.processes import join_processes
 from .planning.config import TrainConfig
 from .runs.storage import restore_state, save_state
@@ -36,6 +36,7 @@ __all__ = [
     "ops",
     "restore_state",
     "save_state",
+    "to_host",
     "training",
     "tune_process",
 ]

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -32,7 +33,7 @@ from jaxconv.parallel.devices import find_devices
 from jaxconv.planning.config import TrainConfig
 from jaxconv.planning.network import Start
 from jaxconv.planning.transfer import check_same_weights
-from jaxconv.runs.callbacks import Callback
+from jaxconv.runs.callbacks import Callback, with_state
 
 Source = str | Path | Classifier
 Model = nn.Module | str | Classifier | None
@@ -78,10 +79,7 @@ def fit(
     is_split = config.parallel in ("towers", "hybrid")
     devices = find_devices(config.devices, cpu_default=2 if is_split else 1, processes=count)
     start = _starting_point(model, config.weights, variables)
-    dataset, *others = open_datasets([data] if val is None else [data, val], config.table_options)
-    check_trainable(dataset)
-    if others:
-        dataset = _with_validation(dataset, *others)
+    dataset = _training_data(data, val, config.table_options)
     if config.cache_dir:
         check_outside(local_path(config.cache_dir), dataset.inputs)
     with ExitStack() as stack:
@@ -97,7 +95,7 @@ def cross_validate(
 ) -> dict[str, Any]:
     """Train each of `config.folds` folds of the training images in a subfolder of `out`.
 
-    The `options` are `fit`'s keywords.
+    The `options` are `fit`'s keywords. A callback with a state begins each fold with its first.
 
     >>> config = jaxconv.TrainConfig(steps=3, batch_size=8, folds=2)
     >>> jaxconv.cross_validate("lenet", "photos/", config, "runs/folds")["split"]
@@ -111,8 +109,11 @@ def cross_validate(
         check_unused(out)
     outputs = Outputs("cross-validation", bool(config.overwrite))
     outputs.check(out / "summary.json")
+    fresh = [(x, deepcopy(x.state_dict())) for x in with_state(options.get("callbacks", ()))]
     for fold in range(1, config.folds + 1):
         note(f"Fold {fold} of {config.folds}")
+        for callback, state in fresh:
+            callback.load_state_dict(deepcopy(state))
         fit(model, dataset, replace(config, fold=fold), out / f"fold{fold}", **options)
         summaries.append(read_json(out / f"fold{fold}/summary.json"))
     counts, top1 = [x["count"] for x in summaries], [x["top1"] for x in summaries]
@@ -255,8 +256,8 @@ def _check_arguments(
 
 def _starting_point(model: Model, weights: str | None, variables: Variables | None) -> Start:
     network = models.by_name(model) if isinstance(model, str) else model
-    sources = isinstance(network, Classifier) + bool(weights) + (variables is not None)
-    if sources > 1 or (network is None and not weights):
+    sources = [isinstance(network, Classifier), bool(weights), variables is not None]
+    if sources.count(True) > 1 or (network is None and not weights):
         raise UserError("give a model, and at most one of a Classifier, `weights` and `variables`")
     if isinstance(network, Classifier):
         source = network
@@ -274,6 +275,12 @@ def _starting_point(model: Model, weights: str | None, variables: Variables | No
     if type(source) is not Classifier:
         raise UserError("trees cannot be fine-tuned: give the network that they were grown on")
     return Start(source.model, source)
+
+
+def _training_data(data: Data, val: Data | None, table_options: dict[str, Any]) -> Dataset:
+    opened = open_datasets([data] if val is None else [data, val], table_options)
+    check_trainable(opened[0])
+    return opened[0] if val is None else _with_validation(*opened)
 
 
 def _with_validation(dataset: Dataset, other: Dataset) -> Dataset:

@@ -97,6 +97,9 @@ class Classifier:
         """(N, classes) probabilities for files, folders or arrays, in the order given.
 
         An image in which every pixel is missing gets the same probability for all classes.
+
+        >>> jaxconv.load("runs/photos").predict("photos/cat").shape
+        (20, 2)
         """
         images, findings = self._opened(inputs), Findings()
         batches = self.log_probabilities(images, crops, batch_size, findings)
@@ -202,18 +205,22 @@ class Classifier:
         return {}
 
     def save(self, folder: str | Path, overwrite: bool = False) -> None:
-        """It replaces only what `save` left there unchanged, unless it is told to `overwrite`."""
+        """It replaces only what `save` left there unchanged, unless it is told to `overwrite`.
+
+        >>> jaxconv.load("runs/photos").save("models/photos")
+        """
         folder, outputs = local_path(folder), Outputs("save", overwrite, cure="overwrite=True")
         if (folder / "model" / DESCRIPTION).exists() or (folder / "checkpoints").exists():
             raise UserError(f"{folder} holds a run: save to another folder")
-        outputs.check(folder / DESCRIPTION, folder / WEIGHTS)
-        if (folder / TREES).exists() and TREES not in self._files():
-            if not overwrite:
-                raise UserError(
-                    f"{folder} holds a boosted model: give another, or pass overwrite=True"
-                )
-            (folder / TREES).unlink()
-        self.write(folder, outputs.writing)
+        with outputs.in_turn(folder):  # every process of a loop may save the same model
+            outputs.check(folder / DESCRIPTION, folder / WEIGHTS)
+            if (folder / TREES).exists() and TREES not in self._files():
+                if not overwrite:
+                    raise UserError(
+                        f"{folder} holds a boosted model: give another, or pass overwrite=True"
+                    )
+                (folder / TREES).unlink()
+            self.write(folder, outputs.writing)
 
     def write(
         self, folder: Path, writing: Callable[[Path], AbstractContextManager[Path]] = replacing

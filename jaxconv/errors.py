@@ -26,7 +26,7 @@ def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0][:200]
 
 
-def some(items: Sequence[object], limit: int = 5) -> str:
+def first_few(items: Sequence[object], limit: int = 5) -> str:
     """The first few items, for a message."""
     more = f" and {len(items) - limit:,} more" if len(items) > limit else ""
     return ", ".join(map(str, items[:limit])) + more
@@ -57,8 +57,9 @@ def nearest(value: int, unit: int) -> str:
 
 def check_divides(batch_size: int, shards: int, parts: int = 1) -> None:
     if batch_size % (shards * parts):
-        each = f" of {parts} parts" if parts > 1 else ""
+        each = f", each in {parts} parts" if parts > 1 else ""
+        among = f"{shards} data shards{each}" if shards > 1 else f"{parts} parts"
         raise UserError(
-            f"a batch of {batch_size} does not divide into {shards} data shards{each}: "
+            f"a batch of {batch_size} does not divide into {among}: "
             f"use {nearest(batch_size, shards * parts)} as --batch-size"
         )

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from jaxconv.errors import UserError, reading, some
+from jaxconv.errors import UserError, first_few, reading
 
 FORMAT_VERSION = 3
 PARTIAL = ".partial"
@@ -85,4 +85,6 @@ def check_unused(path: Path) -> None:
     if path.exists() and not path.is_dir():
         raise UserError(f"{path} is a file: give a new or empty folder as --out")
     if names := sorted(entry.name for entry in path.glob("[!.]*")):
-        raise UserError(f"{path} holds other files ({some(names, 3)}): give a new or empty --out")
+        raise UserError(
+            f"{path} holds other files ({first_few(names, 3)}): give a new or empty --out"
+        )

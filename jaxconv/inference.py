@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxconv.console import if_slow, progress
-from jaxconv.data.loader import Loader, Ready
+from jaxconv.data.loader import ArrayLoader, Loader
 from jaxconv.data.preprocessing import Preprocessing
 from jaxconv.data.sampling import in_order, prefetched
 from jaxconv.data.screening import ScreeningLoader
@@ -103,7 +103,9 @@ def batch_size_for(layout: Layout, pixels: int, count: int, most: int | None = N
     return -(-size // layout.shards) * layout.shards
 
 
-def batches(loader: Loader | Ready | ScreeningLoader, layout: Layout, size: int) -> Iterator[Batch]:
+def batches(
+    loader: Loader | ArrayLoader | ScreeningLoader, layout: Layout, size: int
+) -> Iterator[Batch]:
     """All of one shape: the last is filled up with copies."""
 
     def with_copies(indices: np.ndarray) -> np.ndarray:

@@ -6,9 +6,11 @@ It replaces only its own unchanged output, unless it is told to overwrite, and n
 import hashlib
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+from filelock import FileLock
 
 from jaxconv.errors import UserError
 from jaxconv.files import cache_folder, replacing
@@ -52,6 +54,14 @@ class Outputs:
         with suppress(OSError):  # without a receipt, the next call asks
             self._receipt(path).parent.mkdir(parents=True, exist_ok=True)
             self._receipt(path).write_bytes(_digest(path))
+
+    @contextmanager
+    def in_turn(self, path: Path) -> Iterator[None]:
+        """Waits for others that write there, if the cache can hold a lock."""
+        with ExitStack() as stack:
+            with suppress(OSError):
+                stack.enter_context(FileLock(self._receipt(path).with_suffix(".lock")))
+            yield
 
     def _is_own(self, path: Path) -> bool:
         receipt = self._receipt(path)

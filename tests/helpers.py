@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import jax
@@ -87,7 +86,10 @@ def drafted(data, start=None, config=None, **settings):
     start = Start(start.model, start) if isinstance(start, Classifier) else Start(start)
     config = config or TrainConfig(**settings)
     facts = Facts.from_sample(open_dataset(data), config.bands)
-    plan_for = partial(make_plan, config, start, "float32", None, None)
+
+    def plan_for(facts):
+        return make_plan(config, start, facts, "float32", None, None)
+
     return plan_for(facts), facts, plan_for, start
 
 

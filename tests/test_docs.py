@@ -46,7 +46,9 @@ def test_public_functions_have_an_example_that_runs(project):
     public = {getattr(x, name) for x in (jaxconv, jaxconv.training) for name in x.__all__}
     functions = {x for x in public if inspect.isfunction(x)} - {jaxconv.tune_process}
     functions |= {jaxconv.data.batches, jaxconv.data.open_dataset, jaxconv.TrainConfig}
-    functions |= {jaxconv.Layout.create, jaxconv.Classifier.from_state}
+    functions |= {jaxconv.Layout.create, jaxconv.Classifier.from_state, jaxconv.Classifier.save}
+    functions |= {jaxconv.Classifier.predict, jaxconv.models.by_name, jaxconv.interop.onnx.export}
+    functions |= {jaxconv.analysis.Attacker}
     names = {"jax": jax, "jnp": jax.numpy, "optax": optax, "jaxconv": jaxconv, "LeNet": LeNet}
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
     for function in sorted(functions, key=lambda x: x.__name__):

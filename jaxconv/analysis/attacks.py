@@ -15,7 +15,12 @@ from jaxconv.models.calling import Variables, apply_in_evaluation
 
 @dataclass(frozen=True, eq=False)
 class Attacker:
-    """Changes canvases: pictures at the size that the model stores, which it reads unresized."""
+    """Changes canvases: pictures at the size that the model stores, which it reads unresized.
+
+    >>> attacker = jaxconv.analysis.Attacker(jaxconv.load("runs/photos"))
+    >>> attacker.fool(targets=np.array([1]), steps=2).dtype.name
+    'uint8'
+    """
 
     classifier: Classifier
 

@@ -7,7 +7,7 @@ import tyro
 import jaxconv
 from jaxconv.cli.tables import write_csv
 from jaxconv.console import printable
-from jaxconv.errors import UserError, check_positive, some
+from jaxconv.errors import UserError, check_positive, first_few
 from jaxconv.files import check_unused, local_path
 from jaxconv.outputs import check_outside
 
@@ -101,6 +101,6 @@ def _class_number(target: str, classes: list[str]) -> int:
     ]
     if len(found) != 1:
         raise UserError(
-            f"--target {target}: choose one of {some([classes[i] for i in found] or classes)}"
+            f"--target {target}: choose one of {first_few([classes[i] for i in found] or classes)}"
         )
     return found[0]

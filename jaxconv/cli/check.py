@@ -2,7 +2,7 @@ from json import dumps
 
 from jaxconv.cli.tables import print_table
 from jaxconv.console import printable
-from jaxconv.errors import some
+from jaxconv.errors import first_few
 from jaxconv.table_options import TableOptions
 
 
@@ -26,7 +26,9 @@ def main(data: str, /, table: TableOptions, json: bool = False, bands: str | Non
     by_class = zip(found["classes"], *found["class_counts"].values(), strict=True)
     print_table(["class", *found["counts"]], [*by_class, ("(all)", *found["counts"].values())])
     for kind in ("sizes", "bands", "depths"):
-        print(f"{kind}: {some([f'{value} ({count:,})' for value, count in found[kind].items()])}")
+        print(
+            f"{kind}: {first_few([f'{value} ({count:,})' for value, count in found[kind].items()])}"
+        )
     print(f"NaN or nodata values: {found['missing_values']:,}")
     listings = {
         "unreadable or unusable": found["unreadable"],

@@ -8,12 +8,16 @@ from jaxconv.planning.config import unset
 
 @dataclass(frozen=True)
 class CommonNetworkOptions:
+    """The network."""
+
     width: float | None = unset(1)
     """Scales the size of every layer."""
 
 
 @dataclass(frozen=True)
 class NetworkOptions(CommonNetworkOptions):
+    """The network."""
+
     variant: Literal["ksh", "caffe", "torchvision"] | None = unset("ksh")
     """Of alexnet."""
     init: Literal["he", "paper"] | None = unset("he")

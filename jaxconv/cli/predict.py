@@ -10,7 +10,7 @@ import tyro
 import jaxconv
 from jaxconv.cli.tables import write_csv
 from jaxconv.console import note, printable
-from jaxconv.errors import UserError, check_positive, some
+from jaxconv.errors import UserError, check_positive, first_few
 from jaxconv.files import local_path
 from jaxconv.outputs import Outputs
 
@@ -104,4 +104,4 @@ def main(
         note(f"{len(findings.empty):,} of the images have no class: all pixels are missing")
     if findings.faults and not skip_unreadable:
         names = [images.name(index) for index in sorted(findings.faults)]
-        raise UserError(f"{len(names):,} of the images could not be used: {some(names)}")
+        raise UserError(f"{len(names):,} of the images could not be used: {first_few(names)}")

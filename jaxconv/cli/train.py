@@ -36,7 +36,12 @@ def main(
     chosen = (
         None if from_weights else jaxconv.models.by_name(model or "smallcnn", **network.given())
     )
-    if training.folds and not training.fold:
+    cross_validates = training.folds and not training.fold
+    if training.overwrite and not cross_validates:
+        raise UserError(
+            "a run is resumed and never overwritten: leave out --overwrite, or delete it"
+        )
+    if cross_validates:
         jaxconv.cross_validate(chosen, data, training, out, val=val)
     else:
         jaxconv.fit(chosen, data, training, out, val)

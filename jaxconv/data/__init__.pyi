@@ -1,5 +1,5 @@
 from .augmentation import Augmentation
-from .batching import Batches, batches
+from .batching import Batches, BatchSource, augmented, batches
 from .dataset import Dataset, Split
 from .decoding import read_image
 from .defaults import with_margin
@@ -11,9 +11,11 @@ from .survey import without_unreadable
 __all__ = [
     "Arrays",
     "Augmentation",
+    "BatchSource",
     "Batches",
     "Dataset",
     "Split",
+    "augmented",
     "batches",
     "digits",
     "in_order",

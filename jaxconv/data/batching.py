@@ -45,6 +45,7 @@ def batches(
     bands: str | None = None,
     pretrained: Any = None,
     skip_unreadable: bool = False,
+    any_scale: bool = False,
     cache_dir: str | Path | None = None,
     cache_size: str | int | None = None,
 ) -> "Batches":
@@ -59,7 +60,7 @@ def batches(
         augment: what `fit` would choose for this data, none, or an `Augmentation`.
         holdout: the share of train to set aside as the `val` split, if the data has none.
         pretrained: a `Classifier` to fine-tune, whose sizes, bands and scaling are used.
-        bands, skip_unreadable, cache_dir, cache_size: as in `TrainConfig`.
+        bands, skip_unreadable, any_scale, cache_dir, cache_size: as in `TrainConfig`.
 
     >>> stream = jaxconv.data.batches(jaxconv.data.digits(), batch_size=64, seed=0)
     >>> images, labels = next(stream)
@@ -86,7 +87,7 @@ def batches(
     else:
         size = size or defaults.input_size(shapes, 224)
         canvas = Canvas(chosen, defaults.canvas_size(shapes, size) if augment else size, depth)
-    if augment is True:
+    if augment and not isinstance(augment, Augmentation):
         augment = Augmentation(
             crop=True,
             shift=defaults.SHIFT if canvas.size == size else 0.0,
@@ -103,6 +104,7 @@ def batches(
         Holdout(holdout, seed) if holdout else None,
         pretrained.trained_on if pretrained else TrainingRecord(),
         skip_unreadable=skip_unreadable,
+        any_scale=any_scale,
     )
     standard = Preprocessing(canvas, size, *band_statistics(examples.records))
     preprocessing, train = (
@@ -144,7 +146,7 @@ class BatchSource:
 
 
 def augmentation_key(seed: int) -> Array:
-    """A raw key, unlike the one from which the same seed draws the initial weights."""
+    """That of a state that was made with `jax.random.key(seed)`."""
     return jax.random.PRNGKey(seed + 1)
 
 

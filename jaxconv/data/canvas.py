@@ -49,7 +49,7 @@ class Canvas:
     def hints(self) -> Hints:
         return Hints(side=max(self.size), bands=self.bands.in_file)
 
-    def paint(self, picture: Picture, name: str, fill: Sequence[float] | None) -> np.ndarray:
+    def prepare(self, picture: Picture, name: str, fill: Sequence[float] | None) -> np.ndarray:
         """Missing pixels take each band's `fill`; without one they are NaN in a float32 result."""
         try:
             if picture.missing is not None and prod(picture.pixels.shape[:2]) > _SCENE_PIXELS:
@@ -84,7 +84,7 @@ class Canvas:
         has_size = first is not None and first.shape[1:3] == self.size
         return has_size and ENTROPY not in self.bands.sources
 
-    def paint_all(self, images: Images, indices: np.ndarray) -> np.ndarray | None:
+    def prepare_all(self, images: Images, indices: np.ndarray) -> np.ndarray | None:
         """Many canvases at once, if it `suits` the images and none needs attention of its own."""
         if not self.suits(images):
             return None

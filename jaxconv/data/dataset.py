@@ -11,7 +11,7 @@ import numpy as np
 from jaxconv.console import note
 from jaxconv.data.images import Images, Subset
 from jaxconv.data.sampling import spread
-from jaxconv.errors import UserError, some
+from jaxconv.errors import UserError, first_few
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +87,7 @@ class Dataset:
         known = tuple(unicodedata.normalize("NFC", name) for name in classes)
         if len(set(known)) < len(known):
             twice = sorted({name for name in known if known.count(name) > 1})
-            raise UserError(f"{source}: two classes are called {some(twice)}: rename one")
+            raise UserError(f"{source}: two classes are called {first_few(twice)}: rename one")
         _warn_of_lookalikes(known)
         splits = {
             part: Split(
@@ -145,8 +145,8 @@ def _renumber(
     places = {n[:9]: place for n, place in places.items() if re.match(r"n\d{8} ", n)} | places
     if unknown := [names[label] for label in np.unique(labels) if names[label] not in places]:
         raise UserError(
-            f"{source} has classes that {owner} lacks: {some([*map(repr, unknown)])}. "
-            f"Rename or remove them; {owner} has {some([*map(repr, classes)])}"
+            f"{source} has classes that {owner} lacks: {first_few([*map(repr, unknown)])}. "
+            f"Rename or remove them; {owner} has {first_few([*map(repr, classes)])}"
         )
     return np.array([places.get(name, -1) for name in names], np.int32)[labels]
 

@@ -18,7 +18,7 @@ from jaxconv.data.record import TrainingRecord
 from jaxconv.data.sampling import in_order, prefetched, spread
 from jaxconv.data.screening import OR_ANY_SCALE, note_unsuited_sizes
 from jaxconv.data.survey import survey
-from jaxconv.errors import UserError, some
+from jaxconv.errors import UserError, first_few
 
 MEAN_IMAGE_SAMPLE = 10_000
 SPLIT_RULE = 2
@@ -118,7 +118,7 @@ def read_examples(
     records = {name: surveys[name].records[kept[name]] for name in names}
     counts = np.bincount(splits["train"].labels, minlength=len(dataset.classes))
     if empty := [name for name, count in zip(dataset.classes, counts, strict=True) if not count]:
-        message = f"{dataset.source}: no training image has the class {some(empty)}"
+        message = f"{dataset.source}: no training image has the class {first_few(empty)}"
         if not known_classes:
             raise UserError(message)
         note(message)
@@ -193,8 +193,8 @@ def _say_what_was_found(compared: Comparison, canvas: Canvas) -> None:
             "images with the band's training mean"
         )
     if blank := compared.blank():
-        note(f"{len(blank):,} of the {len(missing):,} images are blank: {some(blank, 3)}")
-    if conflicts := [some(names, 3) for names in compared.under_several_labels()]:
+        note(f"{len(blank):,} of the {len(missing):,} images are blank: {first_few(blank, 3)}")
+    if conflicts := [first_few(names, 3) for names in compared.under_several_labels()]:
         listed = "".join(f"\n  {names}" for names in conflicts[:5])
         note(f"{len(conflicts):,} pictures have several labels (see jaxconv check):{listed}")
     sizes = compared.records["shape"][compared.rows_of("train"), :2]

@@ -19,7 +19,7 @@ BYTES_PER_READ = 4 << 20  # of the cache, in one thread
 
 
 @dataclass(frozen=True, eq=False)
-class Painted:
+class Prepared:
     """Canvases, with each picture's own size, and by row the unusable and the all-missing ones."""
 
     canvases: np.ndarray
@@ -47,21 +47,21 @@ class Loader:
         found.raise_first_fault()
         return found.canvases
 
-    def examine(self, indices: np.ndarray) -> Painted:
+    def examine(self, indices: np.ndarray) -> Prepared:
         """Of an image that comes from a cache, only the canvas is known."""
         canvas, fill = self.preprocessing.canvas, self.preprocessing.mean
         sizes = np.zeros((len(indices), 2), np.int32)
-        if (ready := canvas.paint_all(self.images, indices)) is not None:
-            return Painted(ready, sizes)
+        if (ready := canvas.prepare_all(self.images, indices)) is not None:
+            return Prepared(ready, sizes)
         batch = np.empty((len(indices), *canvas.shape), canvas.depth)
-        found = Painted(batch, sizes)
+        found = Prepared(batch, sizes)
         cache, slots = cache_of(self.images, canvas, indices)
 
         def read(rows: np.ndarray) -> np.ndarray:
             return rows[cache.read(slots[rows], batch[rows[0] : rows[-1] + 1], fill)]
 
         def decode(rows: np.ndarray) -> None:
-            part = workers.apply(_paint, self.images, indices[rows], canvas, fill)
+            part = workers.apply(_prepare, self.images, indices[rows], canvas, fill)
             batch[rows], sizes[rows] = part.canvases, part.sizes
             found.faults.update({int(rows[row]): fault for row, fault in part.faults.items()})
             found.empty.extend(rows[part.empty].tolist())
@@ -76,13 +76,13 @@ class Loader:
         return found
 
 
-def _paint(images: Images, canvas: Canvas, fill: Fill) -> Painted:
+def _prepare(images: Images, canvas: Canvas, fill: Fill) -> Prepared:
     canvases = np.empty((len(images), *canvas.shape), canvas.depth)
-    found = Painted(canvases, np.zeros((len(images), 2), np.int32))
+    found = Prepared(canvases, np.zeros((len(images), 2), np.int32))
     for row in range(len(images)):
         try:
             picture = images.read(row, canvas.hints)
-            canvases[row] = canvas.paint(picture, images.name(row), fill)
+            canvases[row] = canvas.prepare(picture, images.name(row), fill)
         except UserError as error:
             canvases[row], found.faults[row] = 0, str(error)
             continue
@@ -93,7 +93,7 @@ def _paint(images: Images, canvas: Canvas, fill: Fill) -> Painted:
 
 
 @dataclass(frozen=True, eq=False)
-class Ready:
+class ArrayLoader:
     """A loader of examples that are already in an array, such as a frozen trunk's outputs."""
 
     examples: np.ndarray

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
+from sys import is_finalizing
 from typing import TypeVar
 
 import numpy as np
@@ -39,5 +40,8 @@ def prefetched(
     load: Callable[[T], U], items: Iterable[T], ahead: int = 2
 ) -> Generator[U, None, None]:
     """`map(load, items)`, with the next few items loading side by side in background threads."""
-    with ThreadPoolExecutor(ahead, "jaxconv-prefetch") as threads:
+    threads = ThreadPoolExecutor(ahead, "jaxconv-prefetch")
+    try:
         yield from in_parallel(load, items, threads, ahead)
+    finally:  # an endless one may be left open until Python exits, when threads cannot be joined
+        threads.shutdown(wait=not is_finalizing())

@@ -10,7 +10,7 @@ from jaxconv.data.canvas import Canvas, Size
 from jaxconv.data.images import Images
 from jaxconv.data.loader import Loader
 from jaxconv.data.sampling import spread
-from jaxconv.errors import UserError, some
+from jaxconv.errors import UserError, first_few
 
 OR_ANY_SCALE = "If the values are right as they are, pass --any-scale"
 _OFFSET_SAMPLE = 32
@@ -83,4 +83,4 @@ def note_unsuited_sizes(
 
 def names_of(images: Images, indices: np.ndarray, limit: int = 3) -> str:
     more = f" and {len(indices) - limit:,} more" if len(indices) > limit else ""
-    return some([images.name(index) for index in indices[:limit].tolist()], limit) + more
+    return first_few([images.name(index) for index in indices[:limit].tolist()], limit) + more

@@ -79,7 +79,7 @@ def survey(images: Images, canvas: Canvas | None, title: str, least_bands: int =
 def _survey_in_memory(images: Images, canvas: Canvas) -> Survey | None:
     records = np.zeros(len(images), _record_type(canvas))
     for indices in in_order(len(images), _CHUNK):
-        if (ready := canvas.paint_all(images, indices)) is None:
+        if (ready := canvas.prepare_all(images, indices)) is None:
             return None
         records[indices] = _describe(ready, canvas)
         records["fingerprint"][indices] = fingerprints_of(np.asarray(images.stack(indices)))
@@ -129,7 +129,7 @@ def _examine(
         try:
             picture = images.read(row, hints)
             pixels = picture.pixels
-            seen = canvas.paint(picture, images.name(row), None) if canvas else pixels
+            seen = canvas.prepare(picture, images.name(row), None) if canvas else pixels
         except UserError as error:
             faults[row] = str(error)
             continue

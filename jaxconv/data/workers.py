@@ -23,7 +23,7 @@ from PIL import ImageFile
 
 from jaxconv import resources
 from jaxconv.data.images import Images, Subset
-from jaxconv.errors import UserError, some
+from jaxconv.errors import UserError, first_few
 from jaxconv.files import cache_folder
 
 T = TypeVar("T")
@@ -116,7 +116,7 @@ def apply(function: Callable[..., U], images: Images, indices: np.ndarray, *argu
         if failure:
             raise failure
         return result  # type: ignore[no-any-return]
-    names = some([images.name(index) for index in indices.tolist()], MOST_IMAGES)
+    names = first_few([images.name(index) for index in indices.tolist()], MOST_IMAGES)
     raise OSError(f"a decoding process ended twice with status {status} on one of {names}")
 
 

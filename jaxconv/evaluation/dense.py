@@ -65,7 +65,7 @@ def log_probabilities(
             sizes = covering(picture.pixels.shape, (side, side))
             rows, columns = (min(x - (x - side) % stride, LONGEST * side) for x in sizes)
             canvas = replace(preprocessing.canvas, size=(rows, columns), fit="crop")
-            canvases.append(canvas.paint(picture, images.name(index), preprocessing.mean))
+            canvases.append(canvas.prepare(picture, images.name(index), preprocessing.mean))
         return canvases
 
     @jax.jit

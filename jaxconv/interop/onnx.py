@@ -25,6 +25,9 @@ def export(classifier: Classifier, path: str | Path, overwrite: bool = False) ->
     """Write `images` (batch, height, width, bands) to `probabilities` and `logits`.
 
     The file appears only if onnxruntime agrees with jaxconv. Gives the logits' relative difference.
+
+    >>> jaxconv.interop.onnx.export(jaxconv.load("runs/photos"), "photos.onnx", True) < 1e-4
+    True
     """
     onnx, runtime = (needs_extra(name, "Exporting") for name in ("onnx", "onnxruntime"))
     if not isinstance(classifier.model, ConvNet) or type(classifier) is not Classifier:

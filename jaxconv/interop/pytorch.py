@@ -15,7 +15,7 @@ from jaxconv.classifier import Classifier
 from jaxconv.data.bands import Bands
 from jaxconv.data.canvas import Canvas
 from jaxconv.data.preprocessing import Preprocessing
-from jaxconv.errors import UserError, needs_extra, reading, some
+from jaxconv.errors import UserError, first_few, needs_extra, reading
 from jaxconv.interop.arrays import default_classes, finite, kernel_from_channels_first
 from jaxconv.models import AlexNet, ConvNet, table
 from jaxconv.models.calling import abstract_variables, check_shapes
@@ -80,7 +80,7 @@ def _modules(path: Path) -> Modules:
         modules.setdefault(module, {})[kind] = array.astype(np.float32, copy=False)
     known = r"(features|classifier)\.\d+|pre_logits\.fc[12]|head\.fc"
     if unknown := [name for name in modules if not re.fullmatch(known, name)]:
-        raise ValueError(f"it has other layers: {some(sorted(unknown), 3)}")
+        raise ValueError(f"it has other layers: {first_few(sorted(unknown), 3)}")
     parts = ["features", "pre_logits", "classifier", "head"]
     order = sorted(modules, key=lambda name: (parts.index(name.split(".")[0]), len(name), name))
     return {name: modules[name] for name in order}

@@ -43,6 +43,11 @@ MODELS: dict[str, Callable[..., ConvNet]] = {
 
 
 def by_name(name: str, **options: Any) -> ConvNet:
+    """The network that `--model` means by this name.
+
+    >>> jaxconv.models.by_name("vgg16", num_classes=10).num_classes
+    10
+    """
     if not (family := MODELS.get(name.lower())):
         raise UserError(f"there is no model called {name!r}: choose from {', '.join(MODELS)}")
     known = inspect.signature(family).parameters

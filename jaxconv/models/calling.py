@@ -7,7 +7,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from flax.traverse_util import flatten_dict
+from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array
 
 from jaxconv import ops
@@ -22,12 +22,11 @@ _FALSE_IN_TRAINING = ("deterministic", "use_running_average")
 
 def check_module(model: object) -> None:
     """Refuse what is not a Linen module that can be called with a batch of images."""
-    is_nnx = any(kind.__module__.startswith("flax.nnx") for kind in type(model).__mro__)
-    if is_nnx and not isinstance(model, nn.Module):
-        name = type(model).__name__
+    # NNX's bridge to Linen is refused too: it cannot pass on whether the module is training.
+    if any(kind.__module__.startswith("flax.nnx") for kind in type(model).__mro__):
         raise UserError(
-            f"{name} is an NNX module, and jaxconv trains Linen modules. Wrap its class: "
-            f"flax.nnx.bridge.to_linen({name}, *arguments), without the rngs"
+            f"{type(model).__name__} is an NNX module, and jaxconv trains Linen modules. Write it "
+            "with flax.linen, or train it with NNX's own step on jaxconv.data.batches"
         )
     if isinstance(model, type) or inspect.isfunction(model):
         raise UserError(f"give a model and not what makes one: {model.__name__}(...)")
@@ -43,13 +42,17 @@ def check_module(model: object) -> None:
 
 
 def _mode_of(model: nn.Module, train: bool) -> tuple[nn.Module, dict[str, Any]]:
-    """A module is told whether it is training by a keyword, or by an attribute."""
+    """A keyword tells a module its mode. An attribute stays as it was set while it trains."""
     mode = dict.fromkeys(_TRUE_IN_TRAINING, train) | dict.fromkeys(_FALSE_IN_TRAINING, not train)
     taken = inspect.signature(model.__call__).parameters
     if keywords := {name: value for name, value in mode.items() if name in taken}:
         return model, keywords
-    attributes = {name: value for name, value in mode.items() if name in vars(model)}
+    attributes = {name: value for name, value in mode.items() if name in vars(model) and not train}
     return (model.clone(**attributes) if attributes else model), {}  # type: ignore[arg-type]
+
+
+def has_mode(model: nn.Module) -> bool:
+    return bool(_mode_of(model, True)[1])
 
 
 def matmul_precision(precision: str) -> AbstractContextManager:
@@ -60,7 +63,10 @@ def matmul_precision(precision: str) -> AbstractContextManager:
 def initial_variables(model: nn.Module, key: Array, shape: tuple[int, ...]) -> Variables:
     check_module(model)
     model, mode = _mode_of(model, False)
-    return dict(model.init(key, jnp.zeros((1, *shape), jnp.float32), **mode))
+    variables = nn.meta.unbox(model.init(key, jnp.zeros((1, *shape), jnp.float32), **mode))
+    # What `sow` collects is a tuple of one call's values, and no part of the state.
+    kept = {path: x for path, x in flatten_dict(variables).items() if not isinstance(x, tuple)}
+    return unflatten_dict(kept)  # type: ignore[no-any-return]
 
 
 def abstract_variables(model: nn.Module, shape: tuple[int, ...]) -> Variables:
@@ -69,6 +75,8 @@ def abstract_variables(model: nn.Module, shape: tuple[int, ...]) -> Variables:
 
 def check_shapes(found: Variables, expected: Variables, source: object, whole: bool = True) -> None:
     """Unless it must be `whole`, `found` may lack some of the network's variables."""
+    if found and not set(found) & set(expected):
+        raise UserError(f"{source} must be as `model.init` gives them: {{'params': {{...}}}}")
     has, needs = (
         {"/".join(path): value.shape for path, value in flatten_dict(variables).items()}
         for variables in (found, expected)
@@ -125,7 +133,8 @@ def apply_in_training(
     logits, updated = model.apply(
         variables, images, rngs=rngs, mutable=[*running, "auxiliary"], **keywords
     )
-    sides = [side for sown in updated.get("auxiliary", {}).values() for side in sown]
+    sown = updated.get("auxiliary", {}).values()
+    sides = [(weight, ops.widened(side)) for pairs in sown for weight, side in pairs]
     statistics = {name: updated[name] for name in running}
     if axis and not isinstance(model, ConvNet):  # its batch norm has seen this device's share only
         statistics = jax.tree.map(lambda x: _mean_if_float(x, axis), statistics)

@@ -34,7 +34,7 @@ class Pass:
         """No variable can be made or changed, so layers may run inside a loop."""
         return not (self.module.scope and self.module.scope.mutable)
 
-    def held(self, collection: str, name: str, initial: Callable[[], Arrays]) -> Arrays:
+    def arrays(self, collection: str, name: str, initial: Callable[[], Arrays]) -> Arrays:
         """Flax declares a name once, but a layer that runs in chunks is traced more often."""
         if self.read_only and self.module.has_variable(collection, name):
             return dict(self.module.get_variable(collection, name))
@@ -42,15 +42,15 @@ class Pass:
 
     def params(self, layer: "Trainable", x: Array) -> Arrays:
         shapes = layer.parameter_shapes(x.shape[1:])
-        held = self.held(
+        arrays = self.arrays(
             "params", layer.name, lambda: layer.initial(self.module.make_rng("params"), shapes)
         )
-        if (found := {name: value.shape for name, value in held.items()}) != shapes:
+        if (found := {name: value.shape for name, value in arrays.items()}) != shapes:
             raise UserError(
                 f"{layer.name} holds {found}, but an input of {x.shape[1:]} needs {shapes}: "
                 "give images of the size and band count that the weights were made for"
             )
-        return held
+        return arrays
 
 
 DEFINED: list[type] = []
@@ -194,7 +194,7 @@ class BatchNorm(Trainable):
 
     def __call__(self, x: Array, run: Pass) -> Array:
         params, channels = run.params(self, x), x.shape[-1]
-        running = run.held(
+        running = run.arrays(
             "batch_stats",
             self.name,
             lambda: {"mean": jnp.zeros(channels, "f4"), "var": jnp.ones(channels, "f4")},

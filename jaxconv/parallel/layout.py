@@ -239,7 +239,11 @@ class Layout:
 
 
 def to_host(tree: Tree) -> Tree:
-    """As NumPy arrays. With several processes, each of them must call it."""
+    """As NumPy arrays. With several processes, each of them must call it.
+
+    >>> jaxconv.to_host({"bias": jnp.zeros(2)})
+    {'bias': array([0., 0.], dtype=float32)}
+    """
 
     def fetched(x: Any) -> np.ndarray:
         if not getattr(x, "is_fully_addressable", True):

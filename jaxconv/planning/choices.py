@@ -17,6 +17,7 @@ _NEEDS = {
     "patience": "--schedule plateau",
     "max_drops": "--schedule plateau",
     "head_lr_mult": "a new last layer on pretrained weights",
+    "decay_mult": "a --weight-decay or --l1 above 0",
     "holdout": "data without a val split, and no --folds",
     "validate_every": "validation data: give --holdout or --val",
     "shift": "a run without --scale-jitter",

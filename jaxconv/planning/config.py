@@ -207,6 +207,8 @@ class TrainConfig(CommonConfig, TableOptions):
             taken |= alternatives if taken & alternatives else set()
         if (schedule := self.implied_schedule) and schedule != recipe.get("schedule", schedule):
             taken |= set(SCHEDULE_SETTINGS)
+        if self.image_size and "image_size" in recipe:
+            taken.add("resize")  # it was meant for the recipe's own size
         if self.augment is False:
             taken |= set(AUGMENTATIONS)
         filled = replace(self, **{name: x for name, x in recipe.items() if name not in taken})

@@ -13,7 +13,13 @@ from jaxconv.data.preprocessing import Preprocessing
 from jaxconv.data.record import TrainingRecord
 from jaxconv.errors import UserError, flag
 from jaxconv.models import ConvNet, table
-from jaxconv.models.calling import Variables, abstract_variables, check_shapes, check_width
+from jaxconv.models.calling import (
+    Variables,
+    abstract_variables,
+    check_shapes,
+    check_width,
+    has_mode,
+)
 from jaxconv.models.description import is_built_in
 from jaxconv.models.layers import Dropout, Layer, Shape, Trainable
 from jaxconv.parallel.layout import Tree
@@ -92,6 +98,8 @@ def plan_network(
     expected = abstract_variables(model, shape)
     check_shapes(variables or {}, expected, "`variables`", whole=False)
     check_width(model, shape, len(classes))
+    if not has_mode(model):
+        notes.append(f"{type(model).__name__} has no `train` argument, so is never told the mode")
 
     rate_rules = [
         (glob.escape(head), choose("head_lr_mult") if has_rates else 1) for head in new_layers
@@ -135,4 +143,5 @@ def _trunk(model: ConvNet, shape: Shape, learning: set[str]) -> Trunk | None:
     length = next(i for i, x in enumerate(layers) if any(map(changes, table.flatten((x,)))))
     if not any(isinstance(layer, Trainable) for layer in table.flatten(layers[:length])):
         return None
-    return Trunk(length, (1, 1, *table.output_shape(layers[:length], shape))[-3:])
+    output = table.output_shape(layers[:length], shape)
+    return Trunk(length, output if len(output) == 3 else (1, 1, *output))  # a network takes maps

@@ -100,15 +100,15 @@ class Plan:
 def make_plan(
     config: TrainConfig,
     start: Start,
+    facts: Facts,
     default_precision: str,
     own_optimizer: optax.GradientTransformation | None,
     own_loss: training.Loss | None,
-    facts: Facts,
 ) -> Plan:
     """What was given wins. A given setting that the plan has no use for is refused."""
     choose, is_pretrained = Choices(config), start.source is not None
     if own_optimizer is not None:
-        del choose.made["solver"]
+        del choose.made["solver"]  # which counts as read, and is mostly about the optimizer
         choose.needs |= dict.fromkeys(OPTIMIZER_SETTINGS, "a built-in optimizer, not `optimizer=`")
     choose.needs["label_smoothing"] = "the built-in loss, not `loss=`"
 

@@ -9,7 +9,7 @@ import optax
 from jax import Array
 
 from jaxconv import training
-from jaxconv.errors import UserError, some
+from jaxconv.errors import UserError, first_few
 from jaxconv.models import ConvNet, table
 from jaxconv.models.layers import BatchNorm
 from jaxconv.parallel.layout import Tree
@@ -55,7 +55,7 @@ class Schedule:
             steps=steps,
             gamma=self.gamma,
             power=self.power,
-            drop_every=None if self.drop_at else self.drop_every or -(-steps // 3),
+            drop_every=None if self.drop_at else self.drop_every or (steps + 2) // 3,
             drop_at=self.drop_at,
             warmup_steps=default_warmup if self.warmup_steps is None else self.warmup_steps,
         )
@@ -91,13 +91,14 @@ def plan_optimizer(choose: Choices, network: Network, is_pretrained: bool) -> Op
     suits_adam = layers is None or any(isinstance(layer, BatchNorm) for layer in layers)
     name = choose("optimizer", "adam" if suits_adam else "sgd")
     rate, decay, clip = (3e-3, 1e-5, 0.0) if name == "adam" else (0.01, 5e-4, 5.0)
-    decay_rules = multiplier_rules(choose, "decay_mult")
+    decay, l1 = choose("weight_decay", decay), choose("l1")
+    decay_rules = multiplier_rules(choose, "decay_mult") if decay or l1 else []
     return Optimizer(
         name=name,
         schedule=_schedule(choose, choose("lr", 1e-3 if is_pretrained else rate)),
         momentum=choose("momentum"),
-        weight_decay=choose("weight_decay", decay),
-        l1=choose("l1"),
+        weight_decay=decay,
+        l1=l1,
         clip=choose("clip", clip),
         lr_mult=network.lr_mult,
         decay_mult=training.multipliers(model, network.shapes, "decay_mult", decay_rules),
@@ -130,7 +131,7 @@ def plan_class_weights(choose: Choices, facts: Facts) -> np.ndarray | None:
         if name not in classes or not number.replace(".", "", 1).isdecimal() or not float(number):
             raise UserError(
                 f"--class-weights: {item!r} is not CLASS=WEIGHT with a weight above 0. "
-                f"The classes are {some(classes)}"
+                f"The classes are {first_few(classes)}"
             )
         weights[classes.index(name)] = float(number)
     return (weights / weights[facts.labels].mean()).astype(np.float32)

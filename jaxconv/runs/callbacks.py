@@ -4,6 +4,9 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+
 from jaxconv.errors import UserError
 from jaxconv.parallel import processes
 from jaxconv.runs.history import History
@@ -14,7 +17,10 @@ Callback = Callable[[TrainState, dict[str, float]], Any]
 
 
 def with_state(callbacks: Sequence[Callback]) -> list[Any]:
-    return [callback for callback in callbacks if hasattr(callback, "state_dict")]
+    stateful = [callback for callback in callbacks if hasattr(callback, "state_dict")]
+    if lacking := [type(x).__name__ for x in stateful if not hasattr(x, "load_state_dict")]:
+        raise UserError(f"{lacking[0]} has a state_dict, so to be resumed it needs load_state_dict")
+    return stateful
 
 
 class Callbacks:
@@ -36,7 +42,10 @@ class Callbacks:
         for callback in self.callbacks:
             answer = callback(state, dict(row))
             if isinstance(answer, TrainState):
-                state = answer
+                # Copies, since a step cannot overwrite an array that its state holds twice.
+                state = jax.tree.map(
+                    lambda new, old: new if new is old else jnp.array(new, old.dtype), answer, state
+                )
             # Only a real True counts: `file.write`, in a lambda, gives a number.
             elif answer is True or getattr(answer, "dtype", None) == "bool":
                 stops |= bool(answer)

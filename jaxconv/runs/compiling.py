@@ -28,18 +28,18 @@ class Programs:
     """They are made from a draft of the plan: what the scan finds reaches them as arguments.
 
     Attributes:
-        like: the state's shapes and shardings.
+        abstract_state: the state's shapes and shardings.
         streamed, resident: the step, for examples from the host or for those on the devices.
         forward: gives log-probabilities for batches of `scoring_batch`.
     """
 
     def __init__(self, draft: Plan, placement: Placement) -> None:
         self.draft, self.placement, layout = draft, placement, placement.layout
-        self.like = layout.abstract(jax.eval_shape(partial(first_state, draft, layout)))
+        self.abstract_state = layout.abstract(jax.eval_shape(partial(first_state, draft, layout)))
         self.streamed, self.resident = (
             layout.compile_step(
                 partial(step, draft, placement),
-                self.like,
+                self.abstract_state,
                 deterministic=draft.execution.deterministic,
             )
             for step in (streamed_step, resident_steps)
@@ -56,7 +56,7 @@ class Programs:
         tasks: dict[str, Callable[[], object]] = {
             STEP: partial(self.compile_step, self.placement.keeps_train),
             FORWARD: self._compile_forward,
-            SAVING: partial(storage.compile_saving, self.like),
+            SAVING: partial(storage.compile_saving, self.abstract_state),
         }
         if with_first_state and is_alone:  # several may run a program in their main threads only
             tasks[STATE] = partial(first_state, self.draft, self.placement.layout)
@@ -72,6 +72,8 @@ class Programs:
 
     def wait(self) -> list[Any]:
         """Gives the compiled step and forward pass."""
+        if not self.tasks:
+            self.start(with_first_state=False)
         step, forward, _ = map(self._result, (STEP, FORWARD, SAVING))
         return [step, forward]
 
@@ -90,16 +92,16 @@ class Programs:
             batch = count, examples, layout.abstract(numbers(size, MOST_STEPS), is_batch=True)
         else:
             signals = numbers(layout.shards) if layout.spans_processes else None
-            batch = layout.abstract((_some(train, size), numbers(size), signals), is_batch=True)
+            batch = layout.abstract((_batch_of(train, size), numbers(size), signals), is_batch=True)
         constants = layout.abstract(Constants.of(self.draft, self.placement))
         step = self.resident if is_resident else self.streamed
-        return step.lower(self.like, constants, batch).compile()
+        return step.lower(self.abstract_state, constants, batch).compile()
 
     def _compile_forward(self) -> Any:
         layout = self.placement.layout
         view = layout.abstract((self.draft.preprocessing.as_arrays(), np.int32(0)))
-        batch = layout.abstract(_some(self.placement.val, self.scoring_batch), is_batch=True)
-        return self.forward.compile(self.like.eval_variables, view, batch)
+        batch = layout.abstract(_batch_of(self.placement.val, self.scoring_batch), is_batch=True)
+        return self.forward.compile(self.abstract_state.eval_variables, view, batch)
 
     def _result(self, name: str) -> Any:
         with if_slow(f"Compiling {name}"):
@@ -118,5 +120,5 @@ def _forward(draft: Plan, placement: Placement) -> inference.Forward:
     return inference.Forward(layout, inference.log_probabilities_of(logits))
 
 
-def _some(examples: ShapeDtypeStruct, count: int) -> ShapeDtypeStruct:
+def _batch_of(examples: ShapeDtypeStruct, count: int) -> ShapeDtypeStruct:
     return examples.update(shape=(count, *examples.shape[1:]))

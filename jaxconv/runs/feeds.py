@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxconv.console import if_slow, note, progress
-from jaxconv.data.batching import BatchSource
+from jaxconv.data import BatchSource
 from jaxconv.data.examples import Examples
 from jaxconv.data.sampling import in_order, prefetched
 from jaxconv.errors import UserError
@@ -55,10 +55,10 @@ class Feed:
 
     Attributes:
         waited: seconds spent waiting for a batch, after the first.
-        leaves_room: for the validation images to stay on the devices too.
+        keeps_validation: whether the validation images may stay on the devices too.
     """
 
-    waited, leaves_room = 0.0, False
+    waited, keeps_validation = 0.0, False
 
     def __init__(self, plan: Plan, placement: Placement, source: BatchSource, step: Any) -> None:
         self.plan, self.placement, self.layout = plan, placement, placement.layout
@@ -100,7 +100,7 @@ class Resident(Feed):
 
     def __init__(self, plan: Plan, placement: Placement, source: BatchSource, step: Any) -> None:
         super().__init__(plan, placement, source, step)
-        self.leaves_room, self.stride, self.launched = placement.keeps_val, 0, time.monotonic()
+        self.keeps_validation, self.stride, self.launched = placement.keeps_val, 0, time.monotonic()
         labels = np.resize(source.labels, len(placement.train))
         self.examples = self._uploaded(), self.layout.place(labels)
 

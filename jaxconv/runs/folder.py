@@ -63,7 +63,7 @@ class RunFolder:
 
         def is_same(name: str) -> bool:
             if name in now:
-                return now[name] in (first.get(name), chosen.get(name), ())
+                return now[name] in (first.get(name), chosen.get(name, ()))
             may_be_unset = name in (self.stored or {}).get("may_be_unset", ())
             return may_be_unset or first.get(name) in (None, DEFAULTS[name], ())
 
@@ -81,15 +81,15 @@ class RunFolder:
             settings |= {"steps": chosen["steps"], "epochs": None}
         return TrainConfig().with_defaults(**settings)
 
-    def is_finished(self, steps: int, unchanging: dict[str, Any]) -> bool:
-        """Also refuses a run that is not the one that this folder was started with."""
+    def check_same_run(self, steps: int, run_identity: dict[str, Any]) -> None:
+        """Refuse a run that is not the one that this folder was started with, or cannot go on."""
         if not self.stored:
-            return False
-        planned = self.stored["settings"]["steps"]
-        if change := identity.first_change(self.stored, unchanging, is_extended=steps != planned):
+            return
+        is_extended = steps != self.stored["settings"]["steps"]
+        if change := identity.first_change(self.stored, run_identity, is_extended):
             raise UserError(f"{self.path} holds another run: {change}. {_OR_START_ANEW}")
-        if steps == planned and self.was_finished:
-            return True
+        if self.is_finished_at(steps):
+            return
         if not (saved := saved_steps(self.checkpoints)):
             raise UserError(f"{self.path} has no checkpoints left to go on from. {_OR_START_ANEW}")
         if steps < saved[-1]:
@@ -97,13 +97,15 @@ class RunFolder:
                 f"{self.path} has taken {saved[-1]:,} steps, and cannot be shortened to "
                 f"{steps:,}. {_OR_START_ANEW}"
             )
-        return False
+
+    def is_finished_at(self, steps: int) -> bool:
+        return bool(self.stored and self.was_finished and steps == self.stored["settings"]["steps"])
 
     def begin(
         self,
         asked: TrainConfig,
         settings: dict[str, Any],
-        unchanging: dict[str, Any],
+        run_identity: dict[str, Any],
         untrained: Classifier,
     ) -> None:
         if is_chief():
@@ -116,7 +118,7 @@ class RunFolder:
                 self._delete_computed()
             request = {name: getattr(asked, name) for name in DEFAULTS}
             facts = {"asked": request, "settings": settings, "split_rule": self.split_rule}
-            write_json(self.config, facts | unchanging)
+            write_json(self.config, facts | run_identity)
             untrained.write(self.path / UNTRAINED)
         barrier("the folder is ours")
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import zlib
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
@@ -9,6 +10,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,17 +18,24 @@ import optax
 from jax import Array, ShapeDtypeStruct
 
 from jaxconv import training
+from jaxconv.console import note
 from jaxconv.data.examples import Examples
-from jaxconv.models import description
+from jaxconv.models import ConvNet, description
 from jaxconv.planning.plan import Plan
 from jaxconv.runs.callbacks import Callback, with_state
+from jaxconv.runs.storage import by_name
 
 _PARTS = {"model": "your own module or layers", "optimizer": "`optimizer=`", "loss": "`loss=`"}
 
 
+class _SumOfWeights(nn.Module):
+    def __call__(self, images: Array) -> Array:
+        return images[:, 0, 0] * jnp.arange(2)[None] * optax.tree.sum(self.variables["params"])
+
+
 def of_inputs(plan: Plan, examples: Examples) -> dict[str, Any]:
     arrays = jax.tree.leaves(plan.network.variables)
-    weights = sum(zlib.crc32(np.ascontiguousarray(array).data) for array in arrays)
+    weights = sum(zlib.crc32(np.ascontiguousarray(array).view(np.uint8).data) for array in arrays)
     network = description.describe(plan.network.model)
     return {"data": examples.identity, "network": network, "weights": weights}
 
@@ -49,17 +58,21 @@ def of_own_code(
 
         images = ShapeDtypeStruct((2, *shape), np.float32)
         code["model"] = _digest(first_step, jax.random.key(0), images, labels)
-        code["attributes"] = None if hasattr(model, "layers") else description.to_json(model)
+        code["attributes"] = None if isinstance(model, ConvNet) else description.to_json(model)
     if optimizer is not None:
-
-        def update(params: Any, state: Any, value: Array) -> Any:
-            extras = {"value": value, "grad": params, "value_fn": optax.tree.norm}
-            rule = optax.with_extra_args_support(optimizer)
-            return rule.init(params), rule.update(params, state, params, **extras)
-
+        # With a stand-in of the same shapes for the model, only the optimizer is traced.
         params = plan.network.trained_shapes
-        state = jax.eval_shape(optimizer.init, params)
-        code["optimizer"] = _digest(update, params, state, np.float32(0))
+        opt_state = jax.eval_shape(optimizer.init, params)
+        state = training.TrainState(
+            jnp.int32(0), jax.random.PRNGKey(0), params, opt_state, {"params": {}}
+        )
+        step = training.make_train_step(_SumOfWeights(), optimizer, precision="float32")
+
+        def start_and_step(state: training.TrainState, labels: Array) -> Any:
+            return optimizer.init(state.params), step(state, jnp.ones((2, 1, 1, 1)), labels)
+
+        code["optimizer"] = _digest(start_and_step, state, labels)
+        code["optimizer_state"] = zlib.crc32(repr(list(by_name(opt_state))).encode())
     if loss is not None:
         logits = ShapeDtypeStruct((2, plan.network.classes), np.float32)
         code["loss"] = _digest(jax.value_and_grad(lambda x, y: jnp.sum(loss(x, y))), logits, labels)
@@ -69,7 +82,7 @@ def of_own_code(
 
 
 def first_change(stored: dict[str, Any], now: dict[str, Any], is_extended: bool) -> str | None:
-    """In words. A longer run may bring an optimizer with a longer schedule."""
+    """In words. A longer run may give its optimizer other numbers, for a longer schedule."""
     now = json.loads(json.dumps(now))
     for key in ("data", "network", "weights"):
         if change := _difference(stored[key], now[key], key):
@@ -85,16 +98,22 @@ def first_change(stored: dict[str, Any], now: dict[str, Any], is_extended: bool)
     for part, name in _PARTS.items():
         if part != "model" and (part in old) != (part in new):
             return f"it was begun {'with' if part in old else 'without'} {name}"
-        may_differ = not is_comparable or (part == "optimizer" and is_extended)
-        if old.get(part) != new.get(part) and not may_differ:
+        aspect = "form" if part == "optimizer" and is_extended else "whole"
+        if is_comparable and part in old and old[part][aspect] != new[part][aspect]:
             return f"what {name} computed has changed"
+    if old.get("optimizer_state") != new.get("optimizer_state"):
+        return "`optimizer=` has another kind of state"
+    if "traced_with" in old and not is_comparable:
+        note("The libraries or the devices have changed, so your own code cannot be compared")
     return None
 
 
-def _digest(function: Callable, *arguments: Any) -> str:
+def _digest(function: Callable, *arguments: Any) -> dict[str, str]:
+    """Of the whole program, and of its form without the constants."""
     with jax.default_matmul_precision("highest"):
         program = jax.jit(function).lower(*arguments).as_text()
-    return hashlib.sha256(program.encode()).hexdigest()[:16]
+    texts = {"whole": program, "form": re.sub(r"dense<[^>]*>", "", program)}
+    return {name: hashlib.sha256(text.encode()).hexdigest()[:16] for name, text in texts.items()}
 
 
 def _libraries() -> str:

@@ -3,7 +3,7 @@
 from functools import partial
 
 from jaxconv.data.examples import Examples
-from jaxconv.data.loader import Loader, Ready
+from jaxconv.data.loader import ArrayLoader, Loader
 from jaxconv.parallel.devices import scoring_precision
 from jaxconv.planning.plan import Plan
 from jaxconv.runs import trunks
@@ -11,7 +11,7 @@ from jaxconv.runs.folder import RunFolder
 from jaxconv.runs.placement import Placement
 from jaxconv.training import TrainState
 
-Loaders = dict[str, Loader | Ready]
+Loaders = dict[str, Loader | ArrayLoader]
 
 
 def open_loaders(
@@ -36,5 +36,5 @@ def open_loaders(
                 if is_train
                 else scoring_precision(plan.precision, layout.devices),
             )
-            loaders[name] = Ready(folder.computed_once(name, compute))
+            loaders[name] = ArrayLoader(folder.computed_once(name, compute))
     return loaders

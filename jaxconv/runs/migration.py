@@ -21,7 +21,7 @@ def config_of(stored: dict[str, Any]) -> dict[str, Any]:
     if "test" in stored["data"] and not has_choices:
         settings["holdout"] = None
     # Recipes used to fill these in where they now leave them unset.
-    unsure = (*SCHEDULE_SETTINGS, *(AUGMENTATIONS if asked["augment"] is False else ()))
+    unsure = ("resize", *SCHEDULE_SETTINGS, *(AUGMENTATIONS if asked["augment"] is False else ()))
     return {"split_rule": 1, "code": {}} | stored | {"settings": settings, "may_be_unset": unsure}
 
 

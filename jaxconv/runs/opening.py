@@ -44,18 +44,14 @@ def _read(folder: Path, which: str) -> tuple[storage.Arrays, int, str]:
     """A run that is going may delete a checkpoint meanwhile, and then has a newer one."""
     faults: dict[int, UserError] = {}
     while steps := [step for step in storage.saved_steps(folder) if step not in faults]:
-        latest = steps[-1]
+        step, why = steps[-1], "its latest checkpoint"
         try:
-            best = storage.read_history(folder / str(latest)).get("best_step")
-            step = best if best and which == "best" else latest
-            why = (
-                "the best on validation"
-                if step == best and which == "best"
-                else "its latest checkpoint"
-            )
+            best = storage.read_history(folder / str(step)).get("best_step")
+            if which == "best" and best and best not in faults:
+                step, why = best, "the best on validation"
             return storage.read(folder / str(step), {})[0], step, why
         except storage.Damaged as error:
-            faults[latest] = error
-            if storage.saved_steps(folder)[-1:] == [latest]:
-                note(f"Going back: {error}")
+            faults[step] = error
+            if (folder / str(step)).exists():
+                note(f"Passing over a checkpoint: {error}")
     raise next(iter(faults.values()))

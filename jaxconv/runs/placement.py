@@ -86,7 +86,7 @@ def state_bytes(plan: Plan) -> int:
 
 
 def _layout(plan: Plan, devices: Sequence[jax.Device], may_use_fewer: bool) -> Layout:
-    """The batch size is part of the recipe, so it is the devices that give way."""
+    """The batch size is part of the recipe, so fewer devices are used if it does not divide."""
     name, model = plan.execution.parallel, plan.network.model
     layout, part = Layout.create(name, model, devices), plan.batch_size // plan.accumulate
     if may_use_fewer and part % layout.shards:

@@ -31,6 +31,8 @@ def announce(plan: Plan, examples: Examples, layout: Layout) -> None:
     optimizer = "your own optimizer"
     if isinstance(plan.optimizer, Optimizer):
         optimizer = f"{plan.optimizer.name} at {plan.optimizer.schedule.rate:g}"
+        if min(plan.optimizer.schedule.drop_at, default=0) >= plan.steps:
+            note(f"The run ends at step {plan.steps:,}, before the rate first drops")
     note(
         f"Training {parameters:,} parameters on {len(examples.splits['train']):,} images of "
         f"{shape} in {len(examples.classes):,} classes: {plan.steps:,} steps of {plan.batch_size}, "

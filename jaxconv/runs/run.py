@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import jax
@@ -20,7 +19,7 @@ from jaxconv.parallel.processes import barrier
 from jaxconv.planning.config import TrainConfig
 from jaxconv.planning.facts import Facts
 from jaxconv.planning.network import Start
-from jaxconv.planning.plan import make_plan
+from jaxconv.planning.plan import Plan, make_plan
 from jaxconv.runs import identity, reporting
 from jaxconv.runs.callbacks import Callback, Callbacks
 from jaxconv.runs.checkpoints import Checkpoints
@@ -48,15 +47,18 @@ def run(
     with RunFolder(out) as folder, ExitStack() as cleanup:
         # A run that is resumed keeps the settings that were chosen at its start.
         config = folder.continued(asked)
-        plan_for = partial(make_plan, config, start, default_precision(devices), optimizer, loss)
 
-        # A sample of the images settles every shape, so the programs compile during the scan.
+        def plan_for(facts: Facts) -> Plan:
+            return make_plan(config, start, facts, default_precision(devices), optimizer, loss)
+
+        # A sample of the images settles every shape. That is enough for a draft of the plan, from
+        # which `init_state` and the step of `make_train_step` are compiled during the scan.
         facts = Facts.from_sample(dataset, config.bands)
         draft = plan_for(facts)
         placement = choose_placement(draft, facts, devices, asked)
         own_code = identity.of_own_code(draft, optimizer, loss, callbacks)
         programs = cleanup.enter_context(closing(Programs(draft, placement)))
-        if not folder.was_finished:
+        if not folder.was_finished:  # else they are needed only if it turns out to be extended
             programs.start(with_first_state=not folder.stored)
 
         # The scan reads every image, and the plan gets its statistics and its length.
@@ -72,38 +74,39 @@ def run(
         )
         plan = plan_for(replace(facts, examples=examples))
         model = plan.network.model
-        unchanging = identity.of_inputs(plan, examples) | own_code
-        if folder.is_finished(plan.steps, unchanging):
+        run_identity = identity.of_inputs(plan, examples) | own_code
+        folder.check_same_run(plan.steps, run_identity)
+        if folder.is_finished_at(plan.steps):
             note(f"{out} is already finished")
             reporting.print_result(folder)
             return Classifier.open(folder.model, model)
 
-        # The classifier is described now, so that it can be opened at any checkpoint.
+        # All of the classifier but its weights is stored now, so that it opens at any checkpoint.
         classifier = Classifier(
             model,
-            {},
-            plan.preprocessing,
-            examples.classes,
-            examples.trained_on,
+            variables={},
+            preprocessing=plan.preprocessing,
+            classes=examples.classes,
+            trained_on=examples.trained_on,
             trained_in=plan.precision,
             devices=placement.layout.mesh.local_devices,
         )
-        folder.begin(asked, plan.settings, unchanging, classifier)
+        folder.begin(asked, plan.settings, run_identity, classifier)
         reporting.announce(plan, examples, placement.layout)
         cleanup.enter_context(explaining_memory(plan, placement))
-        if folder.was_finished:  # and is now extended
-            programs.start(with_first_state=False)
 
         # The state is the latest checkpoint's, or else the first.
-        checkpoints = cleanup.enter_context(closing(Checkpoints(folder, programs.like, plan.seed)))
+        checkpoints = cleanup.enter_context(
+            closing(Checkpoints(folder, programs.abstract_state, plan.seed))
+        )
         state, history = checkpoints.restore_latest() or (programs.first_state(), History())
         if history.step:
             note(f"Resuming at step {history.step:,} of {plan.steps:,}")
 
-        # Train.
+        # Train. The feed launches the compiled step, and the loop counts in `history` as it goes.
         loaders = open_loaders(plan, placement, examples, state, folder)
         feed = cleanup.enter_context(closing(open_feed(plan, programs, loaders, examples)))
-        scorer = Scorer(plan, programs, loaders, examples, keeps_validation=feed.leaves_room)
+        scorer = Scorer(plan, programs, loaders, examples, keeps_validation=feed.keeps_validation)
         log = cleanup.enter_context(closing(MetricsLog(plan, folder, examples, history)))
         loop = Loop(plan, feed, scorer, log, checkpoints, Callbacks(callbacks, history), history)
         state = loop.run(state)

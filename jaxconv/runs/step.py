@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.tree_util import Partial
 
 from jaxconv import training
-from jaxconv.data.batching import augmentation_key, augmented
+from jaxconv.data import augmented
 from jaxconv.parallel.layout import Layout, Tree
 from jaxconv.planning.plan import Plan
 from jaxconv.planning.updates import Optimizer
@@ -52,7 +52,7 @@ class Constants(NamedTuple):
 
 def first_state(plan: Plan, layout: Layout) -> TrainState:
     network, optimizer = plan.network, plan.optimizer
-    state = training.init_state(
+    return training.init_state(
         network.model,
         optimizer.at(0.0) if isinstance(optimizer, Optimizer) else optimizer,
         jax.random.key(plan.seed),
@@ -62,7 +62,6 @@ def first_state(plan: Plan, layout: Layout) -> TrainState:
         frozen=network.frozen,
         ema=plan.ema,
     )
-    return state.replace(key=layout.place(augmentation_key(plan.seed)))
 
 
 def one_step(
@@ -133,7 +132,8 @@ def resident_steps(
 def _weighted(loss: training.Loss, logits: Array, targets: tuple[Array, Array]) -> Array:
     labels, weights = targets
     losses = loss(logits, labels)
-    return losses * weights if losses.shape == weights.shape else losses  # the step refuses those
+    # A loss of the wrong shape is passed on as it is, so that the step can name the mistake.
+    return losses * weights if losses.shape == weights.shape else losses
 
 
 def _stated_rate(opt_state: optax.OptState) -> Any:

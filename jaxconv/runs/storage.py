@@ -37,13 +37,13 @@ def save_state(folder: str | Path, state: TrainState) -> Path:
     >>> jaxconv.save_state("checkpoints", state).name
     '0'
     """
-    if state.step.ndim:
+    if np.ndim(state.step):
         raise UserError("this state has a copy for each device: save one of them")
     path = local_path(folder).resolve() / str(int(state.step))
     if path.exists():
         raise UserError(f"{path} is already there: give another folder, or delete it")
     barrier("all have seen that the step is new")
-    arrays = by_name(state)
+    arrays = by_name(jax.tree.map(jnp.asarray, state))
     with saving_to(path.parent):
         path.parent.mkdir(parents=True, exist_ok=True)
         with ocp.Checkpointer(ocp.CompositeCheckpointHandler(**handlers())) as checkpointer:
@@ -57,15 +57,18 @@ def restore_state(folder: str | Path, like: TrainState, step: int | None = None)
     `like` is a state for the same model and optimizer, and the result is placed as it is.
 
     >>> like = jaxconv.init_state(LeNet(), optax.adam(1e-3), jax.random.key(0), (28, 28, 1))
-    >>> _ = jaxconv.save_state("kept", like.replace(step=like.step + 7))
-    >>> int(jaxconv.restore_state("kept", like).step)
-    7
+    >>> saved = jaxconv.save_state("states", like.replace(step=7))
+    >>> [int(jaxconv.restore_state(path, like).step) for path in ("states", saved)]
+    [7, 7]
     """
-    steps = saved_steps(folder := local_path(folder))
+    if (folder := local_path(folder)).name.isdecimal() and (folder / "state").exists():
+        folder, step = folder.parent, int(folder.name) if step is None else step
+    steps = saved_steps(folder)
     if not steps or step not in (None, *steps):
         wanted = "" if step is None else f" of step {step}"
         raise UserError(f"{folder} holds no checkpoint{wanted}")
     path = folder / str(steps[-1] if step is None else int(step))
+    like = jax.tree.map(lambda x: x if hasattr(x, "shape") else jnp.asarray(x), like)
     return state_from(read(path, by_name(like))[0], like, path)
 
 

@@ -55,7 +55,7 @@ class Objective:
         elif self.axis:
             gradients = lax.pmean(gradients, self.axis)
         metrics = lax.pmean(metrics, self.axis) if self.axis else metrics
-        return _all_at_once(gradients), fixed, metrics
+        return _after_backward_pass(gradients), fixed, metrics
 
     def _accumulated(self, params: Tree, fixed: Variables, key: Array, examples: Tree) -> Tree:
         gradient, parts = jax.grad(self._total_loss, has_aux=True), self.accumulate
@@ -68,7 +68,10 @@ class Objective:
             return (jax.tree.map(lambda t, g: t + g / parts, total, gradients), fixed), metrics
 
         start = jax.tree.map(jnp.zeros_like, params), fixed
-        in_parts = jax.tree.map(lambda x: x.reshape(parts, -1, *x.shape[1:]), examples)
+        # The examples are dealt out in turn, so a part has the same ones on any number of devices.
+        in_parts = jax.tree.map(
+            lambda x: x.reshape(-1, parts, *x.shape[1:]).swapaxes(0, 1), examples
+        )
         (gradients, fixed), metrics = lax.scan(add_part, start, in_parts)
         return gradients, (fixed, jax.tree.map(jnp.mean, metrics))
 
@@ -110,7 +113,7 @@ def _keeping_statistics(model: nn.Module, frozen: set[str]) -> nn.Module:
     return model.clone(layers=table.rewrite(model.layers, marked)) if is_table else model
 
 
-def _all_at_once(gradients: Tree) -> Tree:
+def _after_backward_pass(gradients: Tree) -> Tree:
     """Unless the update waits for the whole backward pass, XLA on CPU copies every weight first."""
     firsts = sum(g.ravel()[0] for g in jax.tree.leaves(gradients) if g.ndim > 1)
     zero = 0.0 * jnp.isnan(firsts)

@@ -15,8 +15,8 @@ Loss = Callable[[Array, Any], Array]
 
 
 def as_batch(images: Any, labels: Any) -> tuple[Array, Any]:
-    """The labels may be a tuple or dict of arrays, for a loss that needs more than the class."""
-    is_tree = isinstance(labels, tuple | dict)
+    """The labels may be a tuple of arrays, for a loss that needs more than the class."""
+    is_tree = isinstance(labels, tuple)
     batch = (
         jnp.asarray(images),
         jax.tree.map(jnp.asarray, labels) if is_tree else jnp.asarray(labels),

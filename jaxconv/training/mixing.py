@@ -21,9 +21,9 @@ def mix(
 ) -> tuple[Array, Targets]:
     """Each image's partner is the next of the whole batch, on whichever device that is."""
     partners, partner_labels = jax.tree.map(lambda x: _next_in_batch(x, axis), (images, labels))
-    kept = jax.vmap(partial(_kept, images.shape[1:3], mixup, cutmix))(keys)[..., None]
-    mixed = kept * images + (1 - kept) * partners
-    return mixed, Targets(labels, partner_labels, kept.mean((1, 2, 3)))
+    own = jax.vmap(partial(_own_share, images.shape[1:3], mixup, cutmix))(keys)[..., None]
+    mixed = own * images + (1 - own) * partners
+    return mixed, Targets(labels, partner_labels, own.mean((1, 2, 3)))
 
 
 def _next_in_batch(x: Array, axis: str | None) -> Array:
@@ -34,7 +34,7 @@ def _next_in_batch(x: Array, axis: str | None) -> Array:
     return jnp.concatenate([x[1:], first])
 
 
-def _kept(size: tuple[int, ...], mixup: float, cutmix: float, key: Array) -> Array:
+def _own_share(size: tuple[int, ...], mixup: float, cutmix: float, key: Array) -> Array:
     """How much of each pixel stays its own. Given both ways, an image takes either."""
     coin_key, share_key, centre_key = random.split(key, 3)
     cuts = random.bernoulli(coin_key) if mixup and cutmix else bool(cutmix)

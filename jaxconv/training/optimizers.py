@@ -11,7 +11,7 @@ import optax
 from flax.traverse_util import flatten_dict, path_aware_map, unflatten_dict
 from jax import Array
 
-from jaxconv.errors import UserError, some
+from jaxconv.errors import UserError, first_few
 from jaxconv.models import ConvNet, table
 from jaxconv.models.layers import Trainable
 from jaxconv.parallel.layout import Tree
@@ -104,7 +104,9 @@ def matching(params: Tree, pattern: str) -> list[tuple[str, ...]]:
         if any(fnmatchcase("/".join(path[: n + 1]), pattern) for n in range(len(path)))
     ]
     if not paths:
-        raise UserError(f"{pattern!r} matches no layer. The layers are {some(list(params), 30)}")
+        raise UserError(
+            f"{pattern!r} matches no layer. The layers are {first_few(list(params), 30)}"
+        )
     return paths
 
 
@@ -115,18 +117,20 @@ def _add_decay(l2: float, l1: float | None, factors: Tree) -> optax.GradientTran
         return gradient + factor * l2 * weight
 
     return optax.stateless(
-        lambda gradients, params: jax.tree.map(decayed, gradients, params, _for(params, factors))
+        lambda gradients, params: jax.tree.map(
+            decayed, gradients, params, _factors_of(params, factors)
+        )
     )
 
 
 def _descend(rate: optax.ScalarOrSchedule, factors: Tree) -> optax.GradientTransformation:
     scale = optax.stateless(
-        lambda updates, _: jax.tree.map(jnp.multiply, updates, _for(updates, factors))
+        lambda updates, _: jax.tree.map(jnp.multiply, updates, _factors_of(updates, factors))
     )
     return optax.chain(optax.scale_by_learning_rate(rate), scale)
 
 
-def _for(params: Tree, factors: Tree) -> Tree:
+def _factors_of(params: Tree, factors: Tree) -> Tree:
     """The factors of these parameters, which lack the frozen ones."""
     if factors is None:
         return jax.tree.map(lambda _: 1.0, params)

@@ -97,7 +97,7 @@ def init_state(
         fresh = initial_variables(model, key, tuple(input_shape))
         check_shapes(given, fresh, "`variables`", whole=False)
         # Copies, since a step overwrites its state.
-        start = merged(fresh, jax.tree.map(jnp.copy, given))
+        start = jax.tree.map(lambda x, like: jnp.array(x, like.dtype), merged(fresh, given), fresh)
         kept = {path for pattern in patterns for path in matching(start["params"], pattern)}
         flat = flatten_dict(start["params"])
         params = unflatten_dict({path: x for path, x in flat.items() if path not in kept})
@@ -105,7 +105,7 @@ def init_state(
             raise UserError("every layer is frozen, so there is nothing to train")
         return TrainState(
             step=jnp.zeros((), jnp.int32),
-            key=jax.random.PRNGKey(jax.random.bits(key)),
+            key=jax.random.PRNGKey(jax.random.key_data(key)[-1] + 1),  # that of the next seed
             params=params,
             opt_state=tx.init(params),
             fixed=start | {"params": unflatten_dict({path: flat[path] for path in kept})},

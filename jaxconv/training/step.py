@@ -57,11 +57,13 @@ def make_train_step(
         raise UserError("give a layout, or the axis_name of your own pmap or shard_map, not both")
     if accumulate < 1 or mixup < 0 or cutmix < 0:
         raise UserError("accumulate is 1 or more, and mixup and cutmix are 0 or more")
+    if precision not in (None, "bfloat16", "float32", "float64"):
+        raise UserError(f"a precision is bfloat16, float32 or float64, not {precision!r}")
     axis = layout.batch_axis if layout else axis_name
     precision = precision or default_precision(layout.devices if layout else jax.devices())
     objective = Objective(model, loss, layout, axis, precision, accumulate, mixup, cutmix)
     gradients_of = layout.map_gradients(objective.gradients) if layout else objective.gradients
-    update = optax.with_extra_args_support(tx).update
+    update = _update_with_extras(tx)
 
     def train_step(state: TrainState, images: Any, labels: Any) -> tuple[TrainState, Metrics]:
         batch = as_batch(images, labels)
@@ -80,6 +82,11 @@ def make_train_step(
         return state.with_updated_average(), metrics
 
     return _compiled(train_step, layout, accumulate, donate) if layout else train_step
+
+
+def _update_with_extras(tx: Any) -> Callable:
+    """`MultiSteps` passes extra arguments on, though optax's own test says that it does not."""
+    return (tx if isinstance(tx, optax.MultiSteps) else optax.with_extra_args_support(tx)).update  # type: ignore[no-any-return]
 
 
 def _loss_function(at: Callable[[Tree], Tree]) -> Callable[[Tree], Array]:

@@ -90,7 +90,7 @@ def test_fgsm_on_a_linear_model_is_the_known_optimum():
     [
         ("--epsilon 0", 0, 0),
         ("--epsilon 60", 60, 3),
-        ("--epsilon 90 --target class1 --steps 20", 90, None),
+        ("--epsilon 90 --target class2 --steps 20", 90, None),
     ],
 )
 def test_success_is_judged_on_the_saved_files(tmp_path, command, flags, limit, successes):
@@ -112,7 +112,8 @@ def test_success_is_judged_on_the_saved_files(tmp_path, command, flags, limit, s
         assert classifier.classes[classifier.predict(row["saved"]).argmax()] == row["after"]
         assert row["success"] == str(row["after"] != row["before"])
     if successes is None:
-        assert {row["after"] for row in rows} == {"class1"}
+        assert {row["after"] for row in rows} == {"class2"}
+        assert "class2" not in {row["before"] for row in rows}
     else:
         assert sum(row["success"] == "True" for row in rows) == successes
 

@@ -110,6 +110,7 @@ def test_summary(command):
         ("train {data} --out {new} --model resnet", "choose from smallcnn"),
         ("train {data} --out {new} --model lenet --blocks 2", "lenet has no option blocks"),
         ("train {data} --out {new} --model vgg11 --image-size 16", "at least 32x32"),
+        ("train {data} --out {new} --overwrite", "never overwritten"),
         ("train {data} --out {data}/run", "taken for a class"),
         ("train {data}/<b> --out {new}", "is not a data set"),
         ("evaluate {data} {data}", "not a run or a model"),

@@ -87,6 +87,7 @@ def test_old_disk_caches_make_way(images, tmp_path):
     for side in (8, 9, 10):
         loader(images, tmp_path / "cache", 3000, side)(ALL)
     assert len(list((tmp_path / "cache").iterdir())) == 2
+    assert (tmp_path / "cache/mine.pixels").read_text() == "not jaxconv's"
 
 
 @pytest.mark.parametrize(

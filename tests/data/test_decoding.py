@@ -102,11 +102,11 @@ def test_extra_band_files_and_entropy(tmp_path):
             tmp_path / f"a.png_{band}", "png"
         )
     picture = Files(tmp_path, ["a.png"]).read(0, Hints())
-    painted = Canvas(Bands.parse("b=4,entropy"), (20, 30)).paint(picture, "a", None)
-    assert (painted == [8, 0]).all()
+    prepared = Canvas(Bands.parse("b=4,entropy"), (20, 30)).prepare(picture, "a", None)
+    assert (prepared == [8, 0]).all()
     stripes = np.indices((20, 30, 1))[1].astype(np.uint8) % 2 * 255
     bits = (
-        Canvas(Bands.parse("grey,entropy"), (20, 30)).paint(Picture(stripes), "a", None)[..., 1]
+        Canvas(Bands.parse("grey,entropy"), (20, 30)).prepare(Picture(stripes), "a", None)[..., 1]
         / 32
     )
     assert bits[10, 15] == pytest.approx(1, abs=0.04)
@@ -115,8 +115,10 @@ def test_extra_band_files_and_entropy(tmp_path):
 def test_nodata_is_filled_before_resizing():
     pixels = np.full((8, 8, 2), 500, np.int16)
     pixels[2, 2, 0] = -9999
-    painted = Canvas(Bands.all(2), (4, 4), "int16").paint(Picture(pixels, -9999), "a", [500.2, 0])
-    np.testing.assert_array_equal(painted, np.full((4, 4, 2), 500, np.int16), strict=True)
+    prepared = Canvas(Bands.all(2), (4, 4), "int16").prepare(
+        Picture(pixels, -9999), "a", [500.2, 0]
+    )
+    np.testing.assert_array_equal(prepared, np.full((4, 4, 2), 500, np.int16), strict=True)
 
 
 @pytest.mark.parametrize(
@@ -130,7 +132,7 @@ def test_nodata_is_filled_before_resizing():
 )
 def test_values_on_an_unknown_scale_are_refused(pixels, depth):
     with pytest.raises(UserError, match=f"a.png: .* where {depth} is expected"):
-        Canvas(Bands.all(3), (8, 8), depth).paint(Picture(pixels), "a.png", None)
+        Canvas(Bands.all(3), (8, 8), depth).prepare(Picture(pixels), "a.png", None)
 
 
 def test_odd_images_look_as_they_do_in_pillow(real_data):

@@ -195,10 +195,10 @@ def test_a_large_tiff_with_alpha_needs_few_copies_of_itself(tmp_path, monkeypatc
     canvas = Canvas(Bands.all(3), (16, 16))
     tracemalloc.start()
     for fill in (None, (70,) * 3):
-        painted = canvas.paint(Files(tmp_path, ["a.tif"]).read(0, canvas.hints), "", fill)
+        prepared = canvas.prepare(Files(tmp_path, ["a.tif"]).read(0, canvas.hints), "", fill)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert painted[[0, -1], 0, 0].tolist() == [70 if tags else 255, 9]
+    assert prepared[[0, -1], 0, 0].tolist() == [70 if tags else 255, 9]
     assert peak < 2.2 * pixels.nbytes
 
 

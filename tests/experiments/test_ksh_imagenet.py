@@ -15,6 +15,7 @@ def test_ablations_keep_the_papers_map_sizes():
     )
     outputs = {row.layer.name: row.output for row in rows if hasattr(row.layer, "name")}
     assert "norm1" not in outputs
+    assert {row.layer.size for row in rows if "pool" in getattr(row.layer, "name", "")} == {2}
     assert [outputs[name] for name in ("pool1", "pool2", "conv4", "pool5", "fc6")] == [
         *[(27, 27, 48), (13, 13, 128), (13, 13, 192), (6, 6, 256), (4096,)]
     ]

@@ -82,11 +82,13 @@ def test_lego(data, tmp_path):
 
 
 @pytest.mark.slow
-def test_deepsat_resumes(data, tmp_path):
+def test_deepsat_resumes(data, tmp_path, monkeypatch, capsys):
     deepsat.main(CONFIG, data(12, 4), tmp_path / "out", 5, 3, 3)
     first = (tmp_path / "out/results.csv").read_text()
     assert min(column(tmp_path / "out", "top-1")) > 0.6
+    monkeypatch.setattr(deepsat.trees, "grow", lambda *_, **__: pytest.fail("grown again"))
     deepsat.main(CONFIG, data(12, 4), tmp_path / "out", 5, 3, 3)
+    assert "already finished" in capsys.readouterr().err
     assert (tmp_path / "out/results.csv").read_text() == first
 
 
@@ -100,6 +102,7 @@ def test_food101_judges_the_entropy_band(data, tmp_path, capsys):
         ("vgg", "vgg-entropy"),
         vgg_weights=str(tmp_path / "net"),
     )
-    assert "Entropy makes no clear difference to vgg" in capsys.readouterr().out
+    plain, entropy = column(tmp_path / "out", "top-1")
+    assert f" vgg: {entropy - plain:+.1%} (paired 95% interval" in capsys.readouterr().out
     runs = (tmp_path / "out" / name / "summary.json" for name in ("vgg", "vgg-entropy"))
     assert column(tmp_path / "out", "top-1") == [json.loads(x.read_text())["top1"] for x in runs]

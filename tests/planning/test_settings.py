@@ -57,6 +57,7 @@ def test_every_setting_changes_the_plan_and_its_stated_default_does_not(name):
             ({name: UNUSUAL[name], "schedule": "cosine"}, DATA)
             for name in ("drop_at", "drop_every", "patience", "max_drops")
         ),
+        ({"decay_mult": "fc3=2", "weight_decay": 0}, DATA),
         ({"power": 2.0, "schedule": "step"}, DATA),
         ({"drop_every": 2, "drop_at": (3,)}, DATA),
         ({"shift": 0.1, "scale_jitter": (12, 20)}, DATA),
@@ -156,7 +157,9 @@ def test_bad_settings_name_their_flag(settings):
 def test_a_switch_is_written_in_three_ways(name, command, monkeypatch):
     seen, flag = [], "--" + name.replace("_", "-")
     monkeypatch.setattr(
-        jaxconv, "fit", lambda model, data, config, *_: seen.append((config, model, data))
+        jaxconv,
+        "cross_validate",
+        lambda model, data, config, *_, **__: seen.append((config, model, data)),
     )
     for words in (
         [flag],
@@ -164,8 +167,8 @@ def test_a_switch_is_written_in_three_ways(name, command, monkeypatch):
         [flag, "false", "--batch-norm", "False"],
         [f"{flag}=False"],
     ):
-        command("train", *words, "photos", "--out", "run")
-    assert [config.given() for config, *_ in seen] == [
+        command("train", *words, "photos", "--out", "run", "--folds", 2)
+    assert [replace(config, folds=None).given() for config, *_ in seen] == [
         {name: x} for x in (True, True, False, False)
     ]
     assert {data for *_, data in seen} == {"photos"}

@@ -45,18 +45,20 @@ def run(runs, tmp_path):
     return shutil.copytree(runs[0], tmp_path / "run")
 
 
-def test_more_steps_extend_the_run(runs, run):
+def test_more_steps_extend_the_run(runs, run, capsys):
     assert_identical(jaxconv.fit(tiny_net(), blobs(), LONGER, run).variables, runs[1].variables)
     assert [row["step"] for row in read_metrics(run)] == list(range(1, 17))
+    assert "Resuming at step 12 of 16" in capsys.readouterr().err
     assert json.loads((run / "summary.json").read_text())["steps"] == 16
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("layout", "devices"), [("towers", 4), ("hybrid", 2), ("pmap", 2)])
-def test_checkpoint_resumes_in_another_layout(runs, run, layout, devices):
+def test_checkpoint_resumes_in_another_layout(runs, run, layout, devices, capsys):
     resumed = jaxconv.fit(
         tiny_net(), blobs(), replace(LONGER, parallel=layout, devices=devices), run
     )
+    assert "Resuming at step 12 of 16" in capsys.readouterr().err
     assert_close(resumed.predict(blobs()[0]), runs[1].predict(blobs()[0]))
 
 
@@ -151,13 +153,14 @@ def test_run_without_checkpoints_is_not_trained_over(run):
     assert len(read_metrics(run)) == 12
 
 
-def test_a_finished_run_makes_its_lost_model_again(runs, run):
+def test_a_finished_run_makes_its_lost_model_again(runs, run, capsys):
     shutil.rmtree(run / "model")
     with pytest.raises(UserError, match="has lost its model"):
         jaxconv.load(run)
     assert_identical(
         jaxconv.fit(tiny_net(), blobs(), CONFIG, run).variables, jaxconv.load(runs[0]).variables
     )
+    assert "Resuming at step 12 of 12" in capsys.readouterr().err
     assert read_metrics(run) == read_metrics(runs[0])
     for name in ("model", "checkpoints"):
         shutil.rmtree(run / name)
@@ -208,7 +211,7 @@ def test_newer_formats_are_refused(run):
 
 
 @pytest.mark.parametrize("name", ["run-v1", "run-v2", "run-v3"])
-def test_what_each_format_stored_opens_and_resumes(tmp_path, name):
+def test_what_each_format_stored_opens_and_resumes(tmp_path, name, capsys):
     """Never regenerate these fixtures: add new ones beside them when a format changes."""
     run, stored = (
         shutil.copytree(RELEASED / name, tmp_path / "run"),
@@ -225,3 +228,4 @@ def test_what_each_format_stored_opens_and_resumes(tmp_path, name):
     assert_close(
         jaxconv.fit(classifier.model, data, config, run).predict(data[0]), stored["after_16"], 1e-4
     )
+    assert "Resuming at step 12 of 16" in capsys.readouterr().err

@@ -56,18 +56,23 @@ def test_early_stopping_keeps_the_best_and_chance_is_said(tmp_path, capsys):
     best = max((x for x in rows if "val_top1" in x), key=lambda x: (x["val_top1"], -x["val_loss"]))
     assert best["step"] < summary["steps"] == len(rows) < 2000
     assert (summary["top1"], summary["loss"]) == pytest.approx((best["val_top1"], best["val_loss"]))
-    jaxconv.fit(LINEAR, noise, replace(config, steps=30))
-    assert "no better than chance" in capsys.readouterr().err
+    for data, is_said in (noise, True), (blobs(200), False):
+        capsys.readouterr()
+        jaxconv.fit(LINEAR, data, replace(config, steps=30, lr=1e-6 if is_said else 1e-3))
+        assert ("no better than chance" in capsys.readouterr().err) == is_said
 
 
 def test_folds_cover_each_image_once(tmp_path):
-    summary = jaxconv.cross_validate(LINEAR, blobs(), replace(CONFIG, folds=2), tmp_path)
+    summary = jaxconv.cross_validate(
+        LINEAR, (blobs(45)[0], np.arange(45) // 15), replace(CONFIG, folds=2), tmp_path
+    )
     first, second = (
         {x.tobytes() for x in jaxconv.load(tmp_path / f"fold{k}").trained_on.fingerprints}
         for k in (1, 2)
     )
-    assert (len(first), len(second), len(first | second), summary["count"]) == (24, 24, 48, 48)
-    assert summary["top1"] == pytest.approx(np.mean(summary["top1_by_fold"]))
+    assert (len(first), len(second), len(first | second), summary["count"]) == (21, 24, 45, 45)
+    assert summary["top1"] == pytest.approx(np.average(summary["top1_by_fold"], weights=(24, 21)))
+    assert len(set(summary["top1_by_fold"])) == 2
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """`fit` with a user's own optimizer, loss, callbacks, module and layers."""
 
 import json
+import shutil
 import struct
 import sys
 from dataclasses import dataclass, replace
@@ -15,11 +16,11 @@ import jaxconv
 from jaxconv import TrainConfig, UserError
 from jaxconv.models import ConvNet, layers
 from jaxconv.models.layers import Conv, Dense, Layer
-from tests.helpers import assert_close, assert_identical, blobs, read_metrics, run_python, tiny_net
+from tests.helpers import assert_close, assert_identical, blobs, python, read_metrics, tiny_net
 
 pytestmark = pytest.mark.usefixtures("module_on_cpu")
 CONFIG = TrainConfig(steps=12, batch_size=8, devices=1, validate_every=4)
-MIXED = replace(CONFIG, mixup=0.2, ema=0.9, checkpoint_every=4)
+MIXED = replace(CONFIG, mixup=0.2, ema=0.9, checkpoint_every=4, freeze="conv1")
 LINEAR = ConvNet((Dense("fc", 3),))
 
 
@@ -28,8 +29,8 @@ def focal(logits, labels, power=2):
     return (1 - jax.numpy.exp(-losses)) ** power * losses
 
 
-def adamw(rate=0.01):
-    return optax.inject_hyperparams(optax.adamw)(optax.cosine_decay_schedule(rate, 12))
+def adamw(rate=0.01, steps=12):
+    return optax.inject_hyperparams(optax.adamw)(optax.cosine_decay_schedule(rate, steps))
 
 
 @dataclass
@@ -78,15 +79,16 @@ def test_a_broken_run_opens_meanwhile_and_resumes_exactly(unbroken, tmp_path, ca
     with pytest.raises(RuntimeError, match="power cut"):
         fit_own(tmp_path / "run", Recorder(fails_at=11))
     validated = {x["step"]: x for x in read_metrics(tmp_path / "run") if "val_loss" in x}
-    best = max(validated, key=lambda x: (validated[x]["val_top1"], -validated[x]["val_loss"]))
     np.savez(tmp_path / "a.npz", x=blobs()[0], y=blobs()[1])
-    for flags, step in ((), best), (("--checkpoint", "latest"), 8):
-        figures = command("evaluate", tmp_path / "run", tmp_path / "a.npz", "--json", *flags)
-        assert json.loads(figures)["loss"] == pytest.approx(validated[step]["val_loss"], rel=1e-5)
+    figures = command(
+        "evaluate", tmp_path / "run", tmp_path / "a.npz", "--json", "--checkpoint", "latest"
+    )
+    assert json.loads(figures)["loss"] == pytest.approx(validated[8]["val_loss"], rel=1e-5)
     jaxconv.load(tmp_path / "run", checkpoint="latest")
     assert "has not finished, at step 8: its latest" in capsys.readouterr().err
 
     resumed = fit_own(tmp_path / "run", recorder := Recorder())
+    assert "Resuming at step 8" in capsys.readouterr().err
     assert_identical(resumed.variables, unbroken[1].variables)
     assert list(recorder.rows) == list(unbroken[2].rows) == read_metrics(tmp_path / "run")
     assert recorder.rows[0]["lr"] == pytest.approx(0.01)
@@ -110,6 +112,14 @@ def test_a_broken_run_opens_meanwhile_and_resumes_exactly(unbroken, tmp_path, ca
     ("changes", "message"),
     [
         ({"optimizer": adamw(0.02)}, "what `optimizer=` computed has changed"),
+        (
+            {
+                "optimizer": optax.inject_hyperparams(optax.lamb)(0.1),
+                "config": replace(MIXED, steps=13),
+            },
+            "what `optimizer=` computed",
+        ),
+        ({"config": replace(MIXED, lr_mult=(), freeze=())}, "--freeze was .* and is now \\(\\)"),
         ({"optimizer": None}, "begun with `optimizer=`"),
         ({"loss": lambda x, y: focal(x, y, 3)}, "what `loss=` computed has changed"),
         (
@@ -130,6 +140,39 @@ def test_other_code_is_another_run(unbroken, changes, message):
 def test_the_same_code_under_other_names_is_the_same_run(unbroken, capsys):
     fit_own(unbroken[0], Recorder(), loss=lambda scores, truth: focal(scores, truth))
     assert "already finished" in capsys.readouterr().err
+
+
+def test_a_longer_run_may_bring_a_longer_schedule(unbroken, tmp_path):
+    run, longer = shutil.copytree(unbroken[0], tmp_path / "run"), adamw(steps=24)
+    fit_own(run, Recorder(), replace(MIXED, steps=13), optimizer=longer)
+    assert read_metrics(run)[-1]["lr"] == pytest.approx(0.005)
+
+
+def test_mixing_accumulation_and_the_average_reach_the_step(monkeypatch):
+    make, seen, averages = jaxconv.training.make_train_step, [], []
+
+    def recorded(*arguments, **options):
+        seen.append(options)
+        return make(*arguments, **options)
+
+    def keep_average(state, _):
+        averages.append(jax.tree.map(np.array, (state.average, state.variables)))
+        return state.replace(params=state.average["params"]) if state.step == 1 else None
+
+    monkeypatch.setattr(jaxconv.training, "make_train_step", recorded)
+    config = replace(CONFIG, mixup=0.2, cutmix=0.7, accumulate=2, ema=0.9)
+    classifier = jaxconv.fit(LINEAR, blobs(), config, callbacks=[keep_average])
+    assert [(x["mixup"], x["cutmix"], x["accumulate"]) for x in seen] == [(0.2, 0.7, 2)]
+    assert_identical(classifier.variables, averages[-1][0])
+    assert (
+        classifier.variables["params"]["fc"]["bias"] != averages[-1][1]["params"]["fc"]["bias"]
+    ).all()
+
+
+def test_each_fold_gets_a_callback_as_it_began(tmp_path):
+    config, recorder = replace(CONFIG, steps=2, folds=2), Recorder()
+    jaxconv.cross_validate(LINEAR, blobs(), config, tmp_path, callbacks=[recorder])
+    assert list(recorder.rows) == read_metrics(tmp_path / "fold2")
 
 
 def test_a_callback_may_change_the_state_and_end_the_run(tmp_path):
@@ -158,7 +201,7 @@ def test_a_callback_may_change_the_state_and_end_the_run(tmp_path):
         ({}, {"optimizer": optax.adam}, "takes an optax transformation"),
         ({}, {"callbacks": print}, "takes a list"),
         ({}, {"variables": {"params": {"fc": {"bias": np.zeros(4)}}}}, r"fc/bias it has \(4,\)"),
-        ({}, {"variables": {"fc": {"bias": np.zeros(3)}}}, "the network needs nothing"),
+        ({}, {"variables": {"fc": {"bias": np.zeros(3)}}}, "as `model.init` gives them"),
     ],
 )
 def test_what_would_be_ignored_is_refused(settings, own, message):
@@ -174,19 +217,24 @@ class Own(nn.Module):
     def __call__(self, x, is_training):
         x = self.activate(nn.BatchNorm(not is_training, momentum=0.5)(nn.Conv(4, (3, 3))(x)))
         x = nn.Dropout(self.rate, deterministic=not is_training, rng_collection="other")(x)
-        return nn.Dense(self.outputs)(x.mean((1, 2)))
+        self.sow("seen", "maps", x)
+        return nn.Dense(
+            self.outputs, bias_init=nn.with_partitioning(nn.initializers.zeros, [None])
+        )(x.mean((1, 2)))
 
     def activate(self, x):
         return x
 
 
 def test_own_module_trains_from_given_weights_and_a_changed_one_is_noticed(tmp_path, monkeypatch):
-    given = {"params": {"Conv_0": {"bias": np.arange(4, dtype="f4")}}}
+    given = {"params": {"Conv_0": {"bias": jax.numpy.arange(4, dtype="bfloat16")}}}
     config = TrainConfig(steps=40, batch_size=8, lr=0.1, devices=2, freeze="Conv_0/bias")
     classifier = jaxconv.fit(Own(), blobs(), config, tmp_path, variables=given)
     images, labels = blobs(seed=1)
     assert (classifier.predict(images).argmax(1) == labels).mean() > 0.9
     assert_identical(classifier.variables["params"]["Conv_0"]["bias"], np.arange(4))
+    running = classifier.variables["batch_stats"]["BatchNorm_0"]["mean"]  # it was told to train
+    assert running.all()
     assert_identical(jaxconv.load(tmp_path, Own()).predict(images), classifier.predict(images))
     with pytest.raises(UserError, match="your own module Own"):
         jaxconv.load(tmp_path)
@@ -220,7 +268,7 @@ def test_a_module_that_does_not_fit_is_refused_before_anything_is_written(model,
     assert not (tmp_path / "run").exists()
 
 
-def test_a_mode_that_is_an_attribute_is_set():
+def test_a_mode_that_is_an_attribute_is_set_for_evaluation():
     class Dropping(nn.Module):
         deterministic: bool = False
 
@@ -233,7 +281,7 @@ def test_a_mode_that_is_an_attribute_is_set():
 
 
 @pytest.mark.skipif(sys.version_info >= (3, 12), reason="NNX does not import beside the newest JAX")
-def test_an_nnx_module_is_told_how_to_train_and_that_works():
+def test_an_nnx_module_is_named_as_such_in_its_bridge_too():
     from flax import nnx
 
     class Net(nnx.Module):
@@ -243,11 +291,9 @@ def test_an_nnx_module_is_told_how_to_train_and_that_works():
         def __call__(self, x):
             return self.dense(x.mean((1, 2)))
 
-    with pytest.raises(UserError, match=r"NNX.*to_linen\(Net, "):
-        jaxconv.fit(Net(3, nnx.Rngs(0)), blobs(), CONFIG)
-    config = replace(CONFIG, lr=0.3, steps=60, validate_every=None)
-    classifier = jaxconv.fit(nnx.bridge.to_linen(Net, 3), blobs(), config)
-    assert (classifier.predict(blobs()[0]).argmax(1) == blobs()[1]).mean() > 0.9
+    for model in (Net(3, nnx.Rngs(0)), nnx.bridge.to_linen(Net, 3)):
+        with pytest.raises(UserError, match="is an NNX module.*flax.linen"):
+            jaxconv.fit(model, blobs(), CONFIG)
 
 
 @dataclass(frozen=True)
@@ -299,11 +345,15 @@ def test_towers_split_an_own_layer_only_if_it_keeps_channels_apart(monkeypatch):
 @pytest.mark.slow
 def test_own_code_is_the_same_in_another_process_and_pytorch_stays_unloaded(unbroken):
     script = f"""
-import sys
+import sys, jaxconv
 from pathlib import Path
 from jaxconv.runs.events import EventFile
-from tests.runs.test_own_code import Recorder, fit_own
+from tests.runs.test_own_code import Recorder, blobs, fit_own
 fit_own("{unbroken[0]}", Recorder())
 EventFile(Path("{unbroken[0]}-events"), 0, 1).close()
-assert "torch" not in sys.modules"""
-    assert "top-1" in run_python("-c", script)
+assert "torch" not in sys.modules
+left_open = jaxconv.data.batches(blobs(), 8)
+next(left_open)"""
+    _, notes = python("-c", script).communicate(timeout=100)
+    assert "already finished" in notes
+    assert "Error" not in notes

@@ -1,5 +1,6 @@
 """The public pieces together: batches, steps, saving and restoring, and a classifier."""
 
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import jax
@@ -40,7 +41,9 @@ def test_alexnet_on_two_towers_from_a_folder_of_photos(tmp_path):
         if state.step == 6:
             break
     assert losses[0] == pytest.approx(np.log(10), abs=0.3)
-    assert losses[-1] < losses[0]
+    # Seven of the ten classes never occur, which the first steps already learn.
+    bias = state.params["fc8"]["bias"]
+    assert bias[:3].min() > 0 > bias[3:].max()
     assert state.variables["params"]["fc8"]["kernel"].shape == (256, 10)
 
 
@@ -51,9 +54,7 @@ def test_a_loop_that_is_saved_and_resumed_on_other_devices_gives_what_fit_gives(
     for name, devices in ("towers", 4), ("hybrid", 2):
         layout = Layout.create(name, model, jax.devices()[:devices])
         state = jaxconv.init_state(model, tx, jax.random.key(3), (12, 12, 3), layout=layout)
-        if name == "towers":  # `fit` draws its dropout from this key
-            state = state.replace(key=layout.place(jax.random.PRNGKey(4)))
-        else:
+        if name == "hybrid":
             state = jaxconv.restore_state(tmp_path, state)
         batches = jaxconv.data.batches(
             DATA, 8, seed=np.int64(3), start=state.step, holdout=0.1, layout=layout
@@ -102,6 +103,13 @@ def test_any_optimizers_state_is_restored_and_nothing_is_replaced(tmp_path):
         with pytest.raises(UserError, match=message):
             call()
     assert sorted(path.name for path in tmp_path.iterdir()) == ["0", "5"]
+
+
+def test_several_writers_may_save_one_classifier(tmp_path):
+    classifier = random_classifier(tiny_net(), 12)
+    with ThreadPoolExecutor(4) as writers:
+        list(writers.map(classifier.save, [tmp_path] * 20))
+    assert_identical(jaxconv.load(tmp_path).variables, classifier.variables)
 
 
 def test_batches_are_standardised_and_an_epoch_has_each_image_once():

@@ -75,7 +75,8 @@ def test_killed_run_ends_bit_identical(start, unbroken, tmp_path, seed):
     time.sleep(rng.uniform(0, 0.05))
     process.kill()
     finish(process, -signal.SIGKILL)
-    finish(start(tmp_path))
+    had_saved = any(x.name.isdecimal() for x in (tmp_path / "checkpoints").glob("*"))
+    assert ("Resuming" in finish(start(tmp_path))) == had_saved
     assert_identical(jaxconv.load(tmp_path).variables, jaxconv.load(unbroken).variables)
     assert read_metrics(tmp_path) == read_metrics(unbroken)
 

@@ -41,20 +41,26 @@ def interrupt_after(step, monkeypatch):
     monkeypatch.setattr(Checkpoints, "save", save_and_interrupt)
 
 
-def test_run_stopped_mid_epoch_ends_bit_identical(unbroken, tmp_path, monkeypatch):
+def test_run_stopped_mid_epoch_ends_bit_identical(unbroken, tmp_path, monkeypatch, capsys):
     interrupt_after(12, monkeypatch)
     with pytest.raises(KeyboardInterrupt, match="saved at step 1[3-6]"):
         jaxconv.fit(tiny_net(), DATA, CONFIG, tmp_path)
+    validated = [x for x in read_metrics(tmp_path) if "val_loss" in x]
+    best = max(validated, key=lambda x: (x["val_top1"], -x["val_loss"]))
+    assert best != validated[-1]
+    assert jaxconv.evaluate(tmp_path, DATA).loss == pytest.approx(best["val_loss"], rel=1e-4)
+    assert f"not finished, at step {best['step']}: the best" in capsys.readouterr().err
     assert_identical(
         jaxconv.fit(tiny_net(), DATA, CONFIG, tmp_path).variables, unbroken[1].variables
     )
+    assert "Resuming at step 1" in capsys.readouterr().err
     assert read_metrics(tmp_path) == read_metrics(unbroken[0])
     assert [row["step"] for row in read_metrics(tmp_path)] == list(range(1, 31))
     assert read_metrics(tmp_path)[-1]["lr"] < 0.01
 
 
 @pytest.mark.slow
-def test_early_stopping_resumes_with_its_best_and_its_count(tmp_path, monkeypatch):
+def test_early_stopping_resumes_with_its_best_and_its_count(tmp_path, monkeypatch, capsys):
     config = replace(CONFIG, early_stopping=2, steps=300)
     whole = jaxconv.fit(tiny_net(), DATA, config, tmp_path / "whole")
     last = len(read_metrics(tmp_path / "whole"))
@@ -66,6 +72,7 @@ def test_early_stopping_resumes_with_its_best_and_its_count(tmp_path, monkeypatc
     assert_identical(
         jaxconv.fit(tiny_net(), DATA, config, tmp_path / "parts").variables, whole.variables
     )
+    assert f"Resuming at step {last} " in capsys.readouterr().err
     assert read_metrics(tmp_path / "parts") == read_metrics(tmp_path / "whole")
 
 

@@ -81,8 +81,8 @@ def test_any_optimizer_gives_the_result_of_one_device(optimizer, launcher):
     assert_close(trained(optimizer, launcher), trained(optimizer, "jit"), 2e-4)
 
 
-def test_mixing_pairs_images_across_devices_and_parts():
-    mixed = partial(trained, "wrapped", mixup=0.4, cutmix=1.0)
+def test_mixing_and_batch_norm_in_parts_do_not_depend_on_the_devices():
+    mixed = partial(trained, "wrapped", mixup=0.4, cutmix=1.0, accumulate=3)
     assert_close(mixed("data"), mixed("jit"), 2e-4)
     assert abs(mixed("jit")[2]["loss"] - trained("wrapped", "jit")[2]["loss"]) > 0.01
 
@@ -114,6 +114,8 @@ def test_the_loss_of_a_mixed_batch_is_the_cross_entropy_of_mixed_labels():
     state = init_state(model, optax.sgd(0), KEY, (1, 1, 3), variables=variables)
     step = jax.jit(make_train_step(model, optax.sgd(0), loss=loss, mixup=1.0))
     found = float(step(state, images, LABELS)[1]["loss"])
+    in_parts = jax.jit(make_train_step(model, optax.sgd(0), mixup=1.0, accumulate=3))
+    assert float(in_parts(state, images, LABELS)[1]["loss"]) == pytest.approx(found, rel=1e-5)
     assert 0.5 < seen[0].max(1).mean() < 0.9
     assert found == pytest.approx(
         float(optax.softmax_cross_entropy(seen[0], seen[0]).mean()), rel=1e-5
@@ -199,6 +201,14 @@ def test_the_average_follows_weights_and_statistics_and_frozen_layers_stay():
     assert_identical(scores["top1"], logits.argmax(1) == LABELS[:7])
 
 
+def test_an_optimizer_inside_multisteps_is_given_the_loss():
+    tx = optax.MultiSteps(optax.chain(optax.sgd(0.1), optax.contrib.reduce_on_plateau()), 1)
+    state, metrics = jax.jit(make_train_step(LINEAR, tx))(
+        init_state(LINEAR, tx, KEY, SHAPE), IMAGES, LABELS
+    )
+    assert optax.tree.get(state.opt_state, "best_value") == metrics["loss"]
+
+
 def test_a_compiled_step_takes_arrays_from_anywhere_and_leaves_given_variables_alone():
     layout, tx = Layout.create("data", LINEAR, jax.devices()[2:4]), optax.sgd(0.01)
     variables = layout.place(jax.jit(LINEAR.init)(KEY, IMAGES))
@@ -221,6 +231,7 @@ def test_a_compiled_step_takes_arrays_from_anywhere_and_leaves_given_variables_a
         ({"loss": lambda logits, _: logits.sum()}, 12, "one number for each example"),
         ({"accumulate": 5}, 12, "use 10 or 20"),
         ({}, 11, "use 10 or 12"),
+        ({"precision": "bf16"}, 12, "not 'bf16'"),
         ({"axis_name": "x"}, 12, "not both"),
     ],
 )

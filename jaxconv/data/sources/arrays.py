@@ -12,7 +12,7 @@ from jaxconv.data.dataset import Dataset
 from jaxconv.data.images import Arrays, Images
 from jaxconv.data.sources.naming import SPLIT_NAMES
 from jaxconv.data.sources.text import read_lines
-from jaxconv.errors import UserError, reading, some
+from jaxconv.errors import UserError, first_few, reading
 
 _IDX_NAME = re.compile(r"(.*?(train|t10k|test))-images[-.]idx3-ubyte(\.gz)?")
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
@@ -118,7 +118,7 @@ def read_npz(path: Path) -> Dataset | None:
                 pair[roles[-1]] = archive[key]
         if not pairs or any(x is None for pair in pairs.values() for x in pair):
             raise UserError(
-                f"{path} holds {some(archive.files)}; it needs images and labels, or x_train, "
+                f"{path} holds {first_few(archive.files)}; it needs images and labels, or x_train, "
                 "y_train, x_test and y_test"
             )
     return from_memory(pairs, path, classes)

@@ -11,7 +11,7 @@ from jaxconv.console import note
 from jaxconv.data.sources.folders import IMAGE_SUFFIXES
 from jaxconv.data.sources.naming import SPLIT_NAMES, split_named_in
 from jaxconv.data.sources.text import read_rows
-from jaxconv.errors import UserError, some
+from jaxconv.errors import UserError, first_few
 from jaxconv.table_options import TableOptions
 
 Row = tuple[int, list[str]]
@@ -85,7 +85,7 @@ def columns_of(
     try:
         columns = _choose(headings, values, options, has_header, may_lack_labels)
     except ValueError as error:
-        listed = some([*filter(None, headings)], 12)
+        listed = first_few([*filter(None, headings)], 12)
         raise UserError(
             f"{table}, line {line}: {error}. The columns are {listed}. {_CHOOSE}"
         ) from None

@@ -13,7 +13,7 @@ from jaxconv.data.decoding import format_of
 from jaxconv.data.images import Files, Images
 from jaxconv.data.sources.naming import is_generic, split_named_in
 from jaxconv.data.sources.text import read_rows
-from jaxconv.errors import UserError, reading, some
+from jaxconv.errors import UserError, first_few, reading
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif"),
@@ -78,7 +78,7 @@ def image_files(folder: Path, left_out: list[str], seen: set[Path] | None = None
 
 def say_left_out(paths: Sequence[str], reason: str = "not images in a class folder") -> None:
     if paths:
-        note(f"Left out {len(paths):,} ({reason}): {some(paths, 3)}")
+        note(f"Left out {len(paths):,} ({reason}): {first_few(paths, 3)}")
 
 
 def holds_classes(folder: Path) -> bool:

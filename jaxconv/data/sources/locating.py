@@ -15,7 +15,7 @@ from pathlib import Path
 from jaxconv.data.images import Files
 from jaxconv.data.sources.folders import IMAGE_SUFFIXES, subfolders
 from jaxconv.data.sources.naming import is_generic, split_named_in, words_of
-from jaxconv.errors import UserError, some
+from jaxconv.errors import UserError, first_few
 from jaxconv.files import local_path
 
 _SAMPLE, _FEW_FOLDERS = 20, 20
@@ -85,8 +85,8 @@ def listed_files(
             break
     if not rules:
         raise UserError(
-            f"{listing}, line {lines[0]}: cannot find {some(paths, 2)}. Give their folder with "
-            "--image-folder, or in a table their column with --file-column"
+            f"{listing}, line {lines[0]}: cannot find {first_few(paths, 2)}. Give their folder "
+            "with --image-folder, or in a table their column with --file-column"
         )
     if not rules[1:]:
         return Files(

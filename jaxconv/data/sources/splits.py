@@ -10,7 +10,7 @@ from jaxconv.data.sources.folders import class_folders, say_left_out, subfolders
 from jaxconv.data.sources.lists import Parts
 from jaxconv.data.sources.naming import SPLIT_NAMES, is_generic, split_named_in, words_of
 from jaxconv.data.sources.tables import SUFFIXES, labelling_tables, read_table
-from jaxconv.errors import UserError, some
+from jaxconv.errors import UserError, first_few
 from jaxconv.table_options import TableOptions
 
 _UNLABELLED = {"unknown", "unlabeled", "unlabelled"}
@@ -59,7 +59,7 @@ def _split_folders(folders: list[Path]) -> dict[str, Path]:
         found = [x for x in found if _is_labelled(x)] or found[:1]
         found = [x for x in found if x.name.lower() in SPLIT_NAMES] or found
         if len(found) > 1:
-            raise UserError(f"{some(found)} are all the {part} split: keep one")
+            raise UserError(f"{first_few(found)} are all the {part} split: keep one")
         splits[part] = found[0]
     return splits
 

@@ -12,7 +12,7 @@ from jaxconv.data.sources.folders import files_in, holds_classes
 from jaxconv.data.sources.lists import Parts, split_files
 from jaxconv.data.sources.locating import listed_files
 from jaxconv.data.sources.naming import words_of
-from jaxconv.errors import UserError, some
+from jaxconv.errors import UserError, first_few
 from jaxconv.table_options import TableOptions
 
 SUFFIXES = (".csv", ".tsv")
@@ -36,7 +36,7 @@ def read_csv(path: Path, options: TableOptions) -> Dataset | None:
         found = [x for x in labelling_tables(path) if x not in tables.values()]
         if len(found) > 1:
             raise UserError(
-                f"{path} holds several tables ({some([x.name for x in found])}): give one"
+                f"{path} holds several tables ({first_few([x.name for x in found])}): give one"
             )
         if found:
             note(f"Reading the labels in {found[0]}")
