@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import wraps
+from functools import cached_property, wraps
 from typing import Any, get_args
 
 import flax.linen as nn
@@ -118,7 +118,7 @@ class Layout:
 
     def abstract(self, tree: Tree, is_batch: bool = False) -> Tree:
         """The shapes and shardings that `place` or `place_batch` would give, to compile for."""
-        rows = jax.tree.map(lambda _: NamedSharding(self.mesh, P(DATA)), tree)
+        rows = jax.tree.map(lambda _: self._by_rows, tree)
         return jax.tree.map(
             lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
             tree,
@@ -131,9 +131,11 @@ class Layout:
 
     def place_batch(self, batch: Tree) -> Tree:
         """Spread the rows of a tree of arrays, or of lists, over the data shards."""
-        sharding = NamedSharding(self.mesh, P(DATA))
+        sharding = self._by_rows
 
         def spread(rows: Any) -> Array:
+            if not isinstance(rows, jax.core.Tracer) and getattr(rows, "sharding", 0) == sharding:
+                return rows  # type: ignore[no-any-return]
             return self._put(rows if isinstance(rows, Array) else np.asarray(rows), sharding)  # type: ignore[no-any-return]
 
         return jax.tree.map(spread, batch, is_leaf=lambda x: isinstance(x, list))
@@ -145,13 +147,17 @@ class Layout:
         """Spread `load(indices)` over the data shards. Each process loads only its own."""
         if not self.spans_processes:
             return self.place_batch(load(indices))
-        sharding = NamedSharding(self.mesh, P(DATA))
+        sharding = self._by_rows
         own = [any(x in sharding.addressable_devices for x in row) for row in self.mesh.devices]
 
         def spread(x: np.ndarray) -> Array:
             return jax.make_array_from_process_local_data(sharding, x, (len(indices), *x.shape[1:]))
 
         return jax.tree.map(spread, load(indices.reshape(self.shards, -1)[own].ravel()))
+
+    @cached_property
+    def _by_rows(self) -> NamedSharding:
+        return NamedSharding(self.mesh, P(DATA))
 
     def _put(self, tree: Tree, shardings: Tree) -> Tree:
         if not self.spans_processes:

@@ -115,6 +115,8 @@ def _compiled(train_step: TrainStep, layout: Layout, accumulate: int, donate: bo
             state = layout.place(state)
         result = programs[structure](state, *layout.place_batch((images, labels)))
         # Several CPU devices deadlock when many steps are queued, and gain nothing from a queue.
-        return jax.block_until_ready(result) if layout.platform == "cpu" else result  # type: ignore[no-any-return]
+        if layout.platform == "cpu":
+            result[0].step.block_until_ready()
+        return result
 
     return step
