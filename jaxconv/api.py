@@ -26,11 +26,13 @@ from jaxconv.evaluation.metrics import Evaluation, balance_of
 from jaxconv.files import as_json, check_unused, local_path, read_json
 from jaxconv.models import ConvNet
 from jaxconv.models.calling import Variables, check_module
-from jaxconv.models.description import has_own_code
+from jaxconv.models.description import describe, has_own_code
 from jaxconv.outputs import Outputs, check_outside
 from jaxconv.parallel import processes
 from jaxconv.parallel.devices import find_devices
+from jaxconv.planning import defaults
 from jaxconv.planning.config import TrainConfig
+from jaxconv.planning.facts import Facts
 from jaxconv.planning.network import Start
 from jaxconv.planning.transfer import check_same_weights
 from jaxconv.runs.callbacks import Callback, with_state
@@ -57,7 +59,7 @@ def fit(
     Args:
         model: a model's name, a `ConvNet` (its last layer is sized to the data's classes), or any
             Linen module that maps NHWC images to logits. To fine-tune, give a `Classifier`, or
-            set `config.weights`, with which the model may be None.
+            set `config.weights`. With None and no weights, pretrained ones are chosen for the data.
         val: validation data, in place of any that `data` has.
         optimizer: any optax transformation, in place of the settings for the update and the rate.
         loss: `loss(logits, labels)`, with one number an example, in place of the cross-entropy.
@@ -71,22 +73,21 @@ def fit(
     """
     from jaxconv.runs.run import run  # orbax takes a second to import
 
-    config = _with_solver(config or TrainConfig())
+    config = config or TrainConfig()
     _check_arguments(config, val, optimizer, loss, callbacks)
     count = processes.join_processes(config.coordinator, config.processes, config.process_id)
     if count > 1 and not out:
         raise UserError("several processes need a folder that they share: give `out`")
     is_split = config.parallel in ("towers", "hybrid")
     devices = find_devices(config.devices, cpu_default=2 if is_split else 1, processes=count)
-    start = _starting_point(model, config.weights, variables)
     dataset = _training_data(data, val, config.table_options)
-    if config.cache_dir:
-        check_outside(local_path(config.cache_dir), dataset.inputs)
+    _check_folders(dataset, out, config.cache_dir)
+    if model is None and not config.weights and variables is None:
+        model, config = _default_model(dataset, config, out)
+    start = _starting_point(model, config, variables)
+    config = _with_solver(config, start.model)
     with ExitStack() as stack:
         folder = local_path(out or stack.enter_context(tempfile.TemporaryDirectory()))
-        if out and not (folder / "config.json").exists():  # a run that is there may go on
-            check_outside(folder, dataset.inputs)
-            check_not_a_class(folder, dataset.classes)
         return run(start, dataset, config, folder, devices, optimizer, loss, callbacks)
 
 
@@ -102,15 +103,18 @@ def cross_validate(
     top-1 ...
     '2 folds of train'
     """
-    if not config.folds or config.fold:
+    if not (folds := config.folds) or config.fold:
         raise UserError("cross-validation trains every fold: give --folds, and leave out --fold")
     out, dataset, summaries = local_path(out), open_dataset(data, **config.table_options), []
     if not (out / "fold1").exists():
         check_unused(out)
     outputs = Outputs("cross-validation", bool(config.overwrite))
     outputs.check(out / "summary.json")
+    if model is None and not config.weights:  # once, so that all folds have the same
+        check_trainable(dataset)
+        model, config = _default_model(dataset, config, out / "fold1")
     fresh = [(x, deepcopy(x.state_dict())) for x in with_state(options.get("callbacks", ()))]
-    for fold in range(1, config.folds + 1):
+    for fold in range(1, folds + 1):
         note(f"Fold {fold} of {config.folds}")
         for callback, state in fresh:
             callback.load_state_dict(deepcopy(state))
@@ -174,9 +178,9 @@ def load(
         if (folder / DESCRIPTION).exists():
             kind = boosting.BoostedClassifier if (folder / TREES).exists() else Classifier
             return kind.open(folder, model)
-    if path.is_file() and path.suffix.lower() in (".safetensors", ".pth", ".pt", ".bin"):
+    if path.is_file() and path.name.lower().endswith(interop.pytorch.SUFFIXES):
         return interop.pytorch.load(path)
-    if path.is_file() and path.suffix.lower() in (".caffemodel", ""):
+    if path.is_file() and path.suffix.lower() in (".caffemodel", ".h5", ""):
         return interop.caffe.load(
             None, path, fallback=model if isinstance(model, ConvNet) else None
         )
@@ -229,12 +233,45 @@ def boost(
     return boosting.boost(load(network), open_dataset(data), layer, rounds, seed, **settings)
 
 
-def _with_solver(config: TrainConfig) -> TrainConfig:
+def _check_folders(dataset: Dataset, out: str | Path | None, cache_dir: str | None) -> None:
+    if cache_dir:
+        check_outside(local_path(cache_dir), dataset.inputs)
+    if out and not ((folder := local_path(out)) / "config.json").exists():  # else it may go on
+        check_outside(folder, dataset.inputs)
+        check_not_a_class(folder, dataset.classes)
+
+
+def _default_model(
+    dataset: Dataset, config: TrainConfig, out: str | Path | None
+) -> tuple[Model, TrainConfig]:
+    """A model, or None with weights among the settings. A run keeps what it began with."""
+    from jaxconv.runs.folder import RunFolder
+
+    stored = RunFolder(local_path(out)).stored if out else None
+    if stored and "weights" in stored.get("recipe", ()):
+        return None, config.with_defaults(**stored["recipe"])
+    smallcnn = models.SmallCNN(len(dataset.classes))
+    was_smallcnn = stored and stored["network"] == describe(smallcnn)
+    if config.solver and not was_smallcnn and (net := interop.caffe.solver_network(config.solver)):
+        note(f"Model: the net of {config.solver}, from scratch")
+        return net[0], config.with_defaults(normalize=net[1])
+    if stored or config.solver:
+        note("Model: smallcnn")
+        return smallcnn, config
+    choice = defaults.choose_model(Facts.from_sample(dataset, config.bands), config)
+    note(choice.explanation)
+    return choice.model, config.with_defaults(**choice.recipe)
+
+
+def _with_solver(config: TrainConfig, model: nn.Module) -> TrainConfig:
     """A solver was asked for, so it wins over a recipe. Settings that are given win over it."""
     if not config.solver:
         return config
-    settings = interop.caffe.solver_settings(config.solver)
-    return TrainConfig(**config.given()).with_defaults(**settings).with_defaults(**config.values())
+    table = model if isinstance(model, ConvNet) else None
+    settings, given = interop.caffe.solver_settings(config.solver, table), config.given()
+    for name in {"lr_mult", "decay_mult"} & set(settings) & set(given):
+        given[name] = settings[name] + given[name]  # of rules, the last one wins
+    return TrainConfig(**given).with_defaults(**settings).with_defaults(**config.values())
 
 
 def _check_arguments(
@@ -254,8 +291,8 @@ def _check_arguments(
         raise UserError("`callbacks=` takes a list of functions of the state and the metrics")
 
 
-def _starting_point(model: Model, weights: str | None, variables: Variables | None) -> Start:
-    network = models.by_name(model) if isinstance(model, str) else model
+def _starting_point(model: Model, config: TrainConfig, variables: Variables | None) -> Start:
+    network, weights = models.by_name(model) if isinstance(model, str) else model, config.weights
     sources = [isinstance(network, Classifier), bool(weights), variables is not None]
     if sources.count(True) > 1 or (network is None and not weights):
         raise UserError("give a model, and at most one of a Classifier, `weights` and `variables`")
@@ -263,7 +300,15 @@ def _starting_point(model: Model, weights: str | None, variables: Variables | No
         source = network
     elif weights:
         is_needed = weights.lower().endswith(".caffemodel") or (network and has_own_code(network))
-        source = load(weights, network if is_needed else None)
+        try:
+            source = load(weights, network if is_needed else None)
+        except UserError as error:
+            if weights != defaults.WEIGHTS or "weights" in config.given():
+                raise
+            raise UserError(
+                f"{error}\nThe default weights need the network once. To train from scratch "
+                "without them, pass --model smallcnn"
+            ) from error
         if isinstance(network, ConvNet) and isinstance(source.model, ConvNet):
             check_same_weights(network, source, weights)
         elif network not in (None, source.model):

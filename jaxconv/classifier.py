@@ -42,6 +42,8 @@ class Classifier:
     Attributes:
         trained_on: the images that it and its ancestors have learned, which no score counts.
         trained_in: the precision of its training.
+        numbered: a data set's class numbers are places in `classes`, whatever the names. That is
+            so for Caffe's nets, and for their children that have the same classes.
         precision: that of its predictions. By default `trained_in` where the devices have it.
         any_scale: do not refuse 16-bit and float images whose values are unlike training's.
         devices: those that it predicts on; by default all of this process.
@@ -53,6 +55,7 @@ class Classifier:
     classes: list[str]
     trained_on: TrainingRecord = field(default_factory=TrainingRecord)
     trained_in: str = field(default="float32", kw_only=True)
+    numbered: bool = field(default=False, kw_only=True)
     precision: str | None = field(default=None, kw_only=True)
     any_scale: bool = field(default=False, kw_only=True)
     devices: Sequence[jax.Device] = field(default=(), kw_only=True)
@@ -244,25 +247,31 @@ class Classifier:
             "network": description.describe(self.model),
             "trained_in": self.trained_in,
             "trained_on": record,
+            "numbered": self.numbered,
         }
-        if self.variables and description.has_own_code(self.model):
-            shape = self.preprocessing.input_shape
+        shape = self.preprocessing.input_shape
+        if description.has_own_code(self.model) and self._has_all_variables():
             facts["sample_outputs"] = description.sample_outputs(self.model, self.variables, shape)
         return {
             DESCRIPTION: as_json(facts).encode,
             WEIGHTS: partial(safetensors.numpy.save, arrays),
         }
 
+    def _has_all_variables(self) -> bool:
+        """A run stores its classifier at its start, with only the frozen ones."""
+        expected = abstract_variables(self.model, self.preprocessing.input_shape)
+        return len(jax.tree.leaves(self.variables)) == len(jax.tree.leaves(expected))
+
     @classmethod
     def open(
         cls,
         folder: Path,
         model: nn.Module | None = None,
-        read_variables: Callable[[Variables], Variables] | None = None,
+        read_variables: Callable[[Variables], dict[tuple[str, ...], Any]] | None = None,
     ) -> "Classifier":
         """`model` is needed for a user's own module, whose code is not stored.
 
-        `read_variables` is given the variables' shapes, and takes the place of the stored weights.
+        `read_variables` is given the variables' shapes, and gives newer ones by their paths.
         """
         stored = read_json(folder / DESCRIPTION)
         with reading(folder / WEIGHTS, "weights"):
@@ -280,14 +289,22 @@ class Classifier:
             elif isinstance(model, ConvNet) and cls is Classifier:
                 model = model.with_classes(len(classes))  # as `fit` did
             expected = abstract_variables(model, shape)
-        if read_variables:
-            variables = read_variables(expected)
-        else:
-            paths = {tuple(map(unquote, name.split("/"))): x for name, x in arrays.items()}
-            variables = unflatten_dict(paths)
+        found = {tuple(map(unquote, name.split("/"))): x for name, x in arrays.items()}
+        variables = unflatten_dict(found | (read_variables(expected) if read_variables else {}))
         check_shapes(variables, expected, folder / WEIGHTS)
         if "sample_outputs" in stored and not read_variables:
-            found = description.sample_outputs(model, variables, shape)
-            description.check_outputs(found, stored["sample_outputs"], folder)
-        trained_in = stored.get("trained_in", "float32")
-        return cls(model, variables, preprocessing, classes, record, trained_in=trained_in)
+            outputs = description.sample_outputs(model, variables, shape)
+            description.check_outputs(outputs, stored["sample_outputs"], folder)
+        trained_in, numbered = (
+            stored.get("trained_in", "float32"),
+            stored.get("numbered", not record),
+        )
+        return cls(
+            model,
+            variables,
+            preprocessing,
+            classes,
+            record,
+            trained_in=trained_in,
+            numbered=numbered,
+        )

@@ -16,7 +16,8 @@ def caffe_messages(messages: Mapping[str, str], enums: Mapping[str, str]) -> dic
     file = descriptor_pb2.FileDescriptorProto(name="caffe.proto", package="caffe")
     kinds: Any = descriptor_pb2.FieldDescriptorProto
     for name, values in enums.items():
-        enum = file.enum_type.add(name=name)
+        # Each in a message of its own, since two may have a value of the same name.
+        enum = file.message_type.add(name=name).enum_type.add(name="Values")
         for number, value in enumerate(values.split()):
             enum.value.add(name=value, number=number)
     for name, fields in messages.items():
@@ -30,7 +31,7 @@ def caffe_messages(messages: Mapping[str, str], enums: Mapping[str, str]) -> dic
                 field.type = getattr(kinds, f"TYPE_{kind.upper()}")
             else:
                 field.type = kinds.TYPE_ENUM if kind in enums else kinds.TYPE_MESSAGE
-                field.type_name = f".caffe.{kind}" + ("Parameter" if kind in messages else "")
+                field.type_name = f".caffe.{kind}" + (".Values" if kind in enums else "Parameter")
             if default:
                 field.default_value = default
     pool = descriptor_pool.DescriptorPool()

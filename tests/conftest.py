@@ -114,3 +114,15 @@ def command(capsys):
 @pytest.fixture(scope="module")
 def vgg16(real_data):
     return jaxconv.load("hf:timm/vgg16.tv_in1k")
+
+
+@pytest.fixture(scope="module")
+def small_default_weights():
+    """A narrow ConvNeXt stands in for the download."""
+    from jaxconv.models.convnext import ConvNeXt
+    from tests.helpers import random_classifier
+
+    classifier = random_classifier(ConvNeXt((1, 1, 1, 1), 5, width=1 / 24), 224)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("jaxconv.interop.pytorch.load_from_hub", lambda _: classifier)
+        yield classifier

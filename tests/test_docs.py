@@ -23,7 +23,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 @pytest.fixture(scope="module")
-def project(tmp_path_factory):
+def project(tmp_path_factory, small_default_weights):
     root = tmp_path_factory.mktemp("project")
     write_folders(root / "photos", *blobs(40, 16, 2), ("cat", "dog"))
     with chdir(root):

@@ -126,7 +126,8 @@ def boost(
     )
     learned = learned_by([classifier], splits["test"])
     try:
-        scored = replace(dataset, splits=splits).labelled_as("test", network.classes, "the network")
+        named = dataset.named_by_place(network.classes) if network.numbered else dataset
+        scored = replace(named, splits=splits).labelled_as("test", network.classes, "the network")
     except UserError:
         note("The network's last layer is for other classes, so it is not compared")
     else:

@@ -34,7 +34,7 @@ def main(
         rounds: At most; growing stops when the validation loss has not fallen for 20.
 
     Examples:
-        jaxconv boost runs/photos photos/ --rounds 20 --layer pool4
+        jaxconv boost runs/photos photos/ --rounds 20 --layer head.pool
     """
     import numpy as np
 

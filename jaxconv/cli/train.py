@@ -21,21 +21,22 @@ def main(
     Args:
         data: Class folders, a CSV, a Caffe list or LMDB, IDX, .npz, .mat or tfds:NAME.
         out: The folder for this run.
-        model: smallcnn (the default), lenet, alexnet, caffenet, nin, googlenet, vgg11 to vgg19.
+        model: To train from scratch: smallcnn, lenet, alexnet, caffenet, nin, googlenet, vgg11 to
+            vgg19, resnet18, 34 or 50, convnext_tiny. By default pretrained weights are fine-tuned.
         val: Separate validation data.
 
     Examples:
         jaxconv train photos/ --out runs/photos --epochs 2
         jaxconv train photos/ --out runs/lenet --model lenet --steps 20 --mirror False
-        jaxconv train photos/ --out runs/more --weights runs/photos --freeze conv1 --epochs 2
+        jaxconv train photos/ --out runs/more --weights runs/photos --freeze 'st*' --epochs 2
     """
-    if (from_weights := training.weights and not model) and network.given():
+    if training.weights and not model and network.given():
         raise UserError(
             f"the weights bring their own network: leave out {flag(min(network.given()))}"
         )
-    chosen = (
-        None if from_weights else jaxconv.models.by_name(model or "smallcnn", **network.given())
-    )
+    chosen = None
+    if model or network.given():  # a flag for the shape of a network is smallcnn's by default
+        chosen = jaxconv.models.by_name(model or "smallcnn", **network.given())
     cross_validates = training.folds and not training.fold
     if training.overwrite and not cross_validates:
         raise UserError(

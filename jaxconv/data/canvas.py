@@ -17,6 +17,7 @@ from jaxconv.data.picture import Hints, Picture, strips
 from jaxconv.errors import UserError, flag
 
 Size = tuple[int, int]
+Fit = Literal["crop", "warp", "centre"]
 _WORTH_A_KERNEL = 128 * 128  # pixels
 _SCENE_PIXELS = 1 << 25
 
@@ -29,13 +30,21 @@ class Canvas:
         size: height and width.
         depth: `uint8`, `uint16`, `int16` or `float32`.
         fit: `crop` scales the picture until it covers the canvas and takes the middle; `warp`
-            stretches it.
+            stretches it; `centre` takes the middle without scaling, unless it is too small.
+        scaled_to: a larger size to cover instead, of which the canvas is the middle.
     """
 
     bands: Bands
     size: Size
     depth: str = "uint8"
-    fit: Literal["crop", "warp"] = "crop"
+    fit: Fit = "crop"
+    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
+    scaled_to: Size | None = None
+
+    @property
+    def offset(self) -> Size:
+        """Of the canvas in `scaled_to`."""
+        return _middle(self.scaled_to or self.size, self.size)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -47,18 +56,22 @@ class Canvas:
 
     @property
     def hints(self) -> Hints:
-        return Hints(side=max(self.size), bands=self.bands.in_file)
+        side = 0 if self.fit == "centre" else max(self.scaled_to or self.size)
+        return Hints(side=side, bands=self.bands.in_file)
 
     def prepare(self, picture: Picture, name: str, fill: Sequence[float] | None) -> np.ndarray:
         """Missing pixels take each band's `fill`; without one they are NaN in a float32 result."""
         try:
-            if picture.missing is not None and prod(picture.pixels.shape[:2]) > _SCENE_PIXELS:
+            is_scene = prod(picture.pixels.shape[:2]) > _SCENE_PIXELS and self.fit != "centre"
+            if picture.missing is not None and is_scene:
                 pixels = self._shrunk(picture, fill)
             else:
                 pixels = self._convert(picture.pixels, picture.missing, fill, picture.is_photo)
         except ValueError as error:
             raise UserError(f"{name}: {error}") from error
-        return self.bands.add_computed(resize(pixels, self.size, self.fit))
+        return self.bands.add_computed(
+            resize(pixels, self.size, self.fit, self.interpolation, self.scaled_to)
+        )
 
     def _shrunk(self, picture: Picture, fill: Sequence[float] | None) -> np.ndarray:
         """Converted strip by strip, since filling a scene at once takes several copies of it."""
@@ -76,12 +89,14 @@ class Canvas:
     def from_json(cls, stored: dict[str, Any]) -> "Canvas":
         bands = stored["bands"]
         chosen = Bands(tuple(bands["names"]), tuple(bands["sources"]), bands["in_file"])
-        return cls(chosen, tuple(stored["size"]), stored["depth"], stored["fit"])
+        sizes = {name: tuple(stored[name]) for name in ("size", "scaled_to") if stored.get(name)}
+        fields: dict[str, Any] = stored | sizes | {"bands": chosen}
+        return cls(**fields)
 
     def suits(self, images: Images) -> bool:
         """Whether these are pictures in memory that already have the size."""
         first = images.stack(np.arange(min(len(images), 1)))
-        has_size = first is not None and first.shape[1:3] == self.size
+        has_size = first is not None and first.shape[1:3] == self.size and not self.scaled_to
         return has_size and ENTROPY not in self.bands.sources
 
     def prepare_all(self, images: Images, indices: np.ndarray) -> np.ndarray | None:
@@ -146,11 +161,25 @@ def covering(shape: tuple[int, ...], size: Size) -> Size:
     return size[1] * height // width, size[1]
 
 
-def resize(pixels: np.ndarray, size: Size, fit: str = "crop") -> np.ndarray:
-    """Bilinear, with antialiasing."""
+def _middle(whole: Size, part: Size) -> Size:
+    """Rounded as torchvision does."""
+    return round((whole[0] - part[0]) / 2), round((whole[1] - part[1]) / 2)
+
+
+def resize(
+    pixels: np.ndarray,
+    size: Size,
+    fit: str = "crop",
+    interpolation: str = "bilinear",
+    scaled_to: Size | None = None,
+) -> np.ndarray:
+    """With antialiasing. The arguments are those of a `Canvas`."""
     height, width, bands = pixels.shape
-    rows, columns = covering(pixels.shape, size) if fit == "crop" else size
-    top, left = round((rows - size[0]) / 2), round((columns - size[1]) / 2)
+    if fit == "centre" and height >= size[0] and width >= size[1]:
+        top, left = (height - size[0]) // 2, (width - size[1]) // 2  # Caffe rounds down
+        return pixels[top : top + size[0], left : left + size[1]]
+    rows, columns = size if fit == "warp" else covering(pixels.shape, scaled_to or size)
+    top, left = _middle((rows, columns), size)
     if (rows, columns) == (height, width):
         return pixels[top : top + size[0], left : left + size[1]]
     # Resizing only the middle is faster on a panorama, but rounds differently from torchvision.
@@ -161,14 +190,16 @@ def resize(pixels: np.ndarray, size: Size, fit: str = "crop") -> np.ndarray:
     )
 
     def resized(plane: np.ndarray) -> np.ndarray:
-        image, bilinear = Image.fromarray(plane), Image.Resampling.BILINEAR
+        image, method = Image.fromarray(plane), Image.Resampling[interpolation.upper()]
         if whole:
-            return np.asarray(image.resize((columns, rows), bilinear).crop(part))
-        return np.asarray(image.resize(size[::-1], bilinear, box))
+            return np.asarray(image.resize((columns, rows), method).crop(part))
+        return np.asarray(image.resize(size[::-1], method, box))
 
     if pixels.dtype == np.uint8 and bands == 3:
         # Loading Numba takes half a second, which only a worker's long job repays.
-        repays = workers.is_worker and height * width > _WORTH_A_KERNEL
+        repays = (
+            workers.is_worker and height * width > _WORTH_A_KERNEL and interpolation == "bilinear"
+        )
         # Otherwise Pillow 13 shrinks the height first, which rounds differently.
         if repays and whole and height - rows <= max(2 * (width - columns), 0):
             from jaxconv.data.resampling import resize_part
@@ -180,7 +211,11 @@ def resize(pixels: np.ndarray, size: Size, fit: str = "crop") -> np.ndarray:
 
 
 def _rounded(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    return (values if dtype.kind == "f" else values.round()).astype(dtype)
+    if dtype.kind == "f":
+        return values.astype(dtype)
+    return (
+        values.round().clip(np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
+    )  # bicubic overshoots
 
 
 def _to_depth(pixels: np.ndarray, depth: str, is_photo: bool | None) -> np.ndarray:

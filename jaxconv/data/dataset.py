@@ -102,6 +102,12 @@ class Dataset:
         """The split on which a model is judged."""
         return next(name for name in ("test", "val", "train") if name in self.splits)
 
+    def named_by_place(self, names: Sequence[str]) -> "Dataset":
+        """If its classes are numbers, with the name at each one's place."""
+        if not self.numbered or not all(0 <= int(x) < len(names) for x in self.classes):
+            return self
+        return replace(self, classes=tuple(names[int(x)] for x in self.classes), numbered=False)
+
     def labelled_as(self, part: str, classes: Sequence[str], owner: str) -> Split:
         """A split with its labels as places in another list of classes."""
         split, names = self.splits[part], self.classes
@@ -137,18 +143,24 @@ def _class_name(label: str | int, classes: Sequence[str] | None, source: str) ->
     return unicodedata.normalize("NFC", str(label))  # macOS stores accents decomposed
 
 
-def _renumber(
-    labels: np.ndarray, names: Sequence[str], classes: Sequence[str], source: str, owner: str
-) -> np.ndarray:
+def class_places(classes: Sequence[str], names: Sequence[str]) -> np.ndarray:
+    """The place of each name among `classes`, or -1."""
     places = {name: place for place, name in enumerate(classes)}
     # ImageNet's folders are called by the WordNet id that starts "n01440764 tench".
     places = {n[:9]: place for n, place in places.items() if re.match(r"n\d{8} ", n)} | places
-    if unknown := [names[label] for label in np.unique(labels) if names[label] not in places]:
+    return np.array([places.get(name, -1) for name in names], np.int32)
+
+
+def _renumber(
+    labels: np.ndarray, names: Sequence[str], classes: Sequence[str], source: str, owner: str
+) -> np.ndarray:
+    places = class_places(classes, names)
+    if unknown := [names[label] for label in np.unique(labels) if places[label] < 0]:
         raise UserError(
             f"{source} has classes that {owner} lacks: {first_few([*map(repr, unknown)])}. "
             f"Rename or remove them; {owner} has {first_few([*map(repr, classes)])}"
         )
-    return np.array([places.get(name, -1) for name in names], np.int32)[labels]
+    return places[labels]
 
 
 def _numbers_in_order(name: str) -> tuple[float, str]:

@@ -23,6 +23,8 @@ def split_to_score(
     skip_unreadable: bool = False,
 ) -> tuple[str, Split, np.ndarray]:
     """Test, else validation, with a mask of its learned images. Of unsplit data, the others."""
+    if classifiers[0].numbered:
+        dataset = dataset.named_by_place(classifiers[0].classes)
     name = part or dataset.scored
     unsplit = list(dataset.splits) == ["train"] and part in (None, "val")
     if not unsplit and name not in dataset.splits:

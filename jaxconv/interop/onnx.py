@@ -1,6 +1,7 @@
 """A classifier as an ONNX graph, written from its table of layers."""
 
 import json
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,14 @@ from jaxconv.errors import UserError, needs_extra
 from jaxconv.files import local_path
 from jaxconv.models import ConvNet
 from jaxconv.models import layers as rows
+from jaxconv.models.description import is_built_in
 from jaxconv.models.layers import Layer, Shape
-from jaxconv.models.table import Branches, Table
+from jaxconv.models.table import Branches, Elementwise, Table
 from jaxconv.ops.pooling import window_areas
 from jaxconv.outputs import Outputs
 
 TOLERANCE = 1e-4
+_FITS = {"crop": "scale to cover, then centre", "warp": "stretch", "centre": "centre, unscaled"}
 
 
 def export(classifier: Classifier, path: str | Path, overwrite: bool = False) -> float:
@@ -54,9 +57,9 @@ def export(classifier: Classifier, path: str | Path, overwrite: bool = False) ->
     with jax.default_matmul_precision("highest"):
         inputs = ((pixels - mean) / np.array(preprocessing.std)).astype(np.float32)
         expected = np.asarray(jax.jit(classifier.model.apply)(classifier.variables, inputs))
-    with outputs.writing(path) as partial:
-        partial.write_bytes(model.SerializeToString())
-        session = runtime.InferenceSession(partial, providers=["CPUExecutionProvider"])
+    with outputs.writing(path) as draft:
+        draft.write_bytes(model.SerializeToString())
+        session = runtime.InferenceSession(draft, providers=["CPUExecutionProvider"])
         (found,) = session.run(["logits"], {"images": pixels[..., np.argsort(order)].copy()})
         difference = float(np.abs(found - expected).max() / max(np.abs(expected).max(), 1e-30))
         if not difference <= TOLERANCE:
@@ -70,11 +73,11 @@ def _metadata(classifier: Classifier, bands: tuple[str, ...]) -> dict[str, str]:
     preprocessing, canvas = classifier.preprocessing, classifier.preprocessing.canvas
     sources = dict(zip(canvas.bands.names, canvas.bands.sources, strict=True))
     rule = {
-        "size": canvas.size,
-        "fit": {"crop": "scale to cover, then centre", "warp": "stretch"}[canvas.fit],
-        "filter": "bilinear, antialiased",
+        "size": canvas.scaled_to or canvas.size,
+        "fit": _FITS[canvas.fit],
+        "filter": f"{canvas.interpolation}, antialiased",
         "then_crop": preprocessing.crop,
-        "crop_offset": preprocessing.centre,
+        "crop_offset": np.add(preprocessing.centre, canvas.offset).tolist(),
     }
     facts = {
         "classes": classifier.classes,
@@ -121,6 +124,8 @@ class _Graph:
     def _layer(self, layer: Layer, x: str, shape: Shape) -> str:
         params = self.variables["params"].get(getattr(layer, "name", None), {})
         bias = [params["bias"]] if "bias" in params else []
+        if not is_built_in(layer):  # though it may derive from one that is
+            raise UserError(f"your own {type(layer).__name__} layer cannot be exported")
         match layer:
             case rows.Conv():
                 kernel = np.transpose(params["kernel"], (3, 2, 0, 1))
@@ -152,6 +157,30 @@ class _Graph:
             case rows.AdaptivePool():
                 down, across = layer.matrices(shape)
                 return self.add("MatMul", self.add("MatMul", down, x), across.T)
+            case rows.Scale():
+                x = self.add("Mul", x, _by_channel(params["scale"], shape))
+                return self.add("Add", x, _by_channel(bias[0], shape)) if bias else x
+            case rows.LayerNorm():
+                last, back = ([0, 2, 3, 1], [0, 3, 1, 2]) if len(shape) == 3 else ([0, 1], [0, 1])
+                x = self.add("Transpose", x, perm=last)
+                x = self.add("LayerNormalization", x, params["scale"], *bias, epsilon=layer.epsilon)
+                return self.add("Transpose", x, perm=back)
+            case rows.GELU():
+                erf = self.add("Erf", self.add("Div", x, np.sqrt(2)))
+                twice = self.add("Mul", x, self.add("Add", erf, np.array(1.0)))
+                return self.add("Mul", twice, np.array(0.5))
+            case rows.Power():
+                return self._power(x, layer.scale, layer.shift, layer.power)
+            case rows.SpatialLRN():
+                pool = rows.AvgPool(layer.size, 1, layer.size // 2)
+                mean = self._layer(pool, self.add("Mul", x, x), shape)
+                return self.add("Mul", x, self._power(mean, layer.alpha, 1, -layer.beta))
+            case Elementwise():
+                ends = [self.table(branch, x, shape) for branch in layer.tables]
+                for i, coefficient in enumerate(layer.coefficients):
+                    ends[i] = self.add("Mul", ends[i], np.array(coefficient, float))
+                kind = {"add": "Add", "multiply": "Mul", "maximum": "Max"}[layer.operation]
+                return reduce(partial(self.add, kind), ends)
             case Branches(loss_weight=0):
                 return self.add("Concat", *(self.table(t, x, shape) for t in layer.tables), axis=1)
             case Branches() | rows.Dropout():  # for training only
@@ -160,10 +189,20 @@ class _Graph:
                 return self.add(type(layer).__name__.capitalize(), x)
         raise UserError(f"a {type(layer).__name__} layer cannot be exported")
 
+    def _power(self, x: str, *numbers: float) -> str:
+        """(x * scale + shift) ** power."""
+        for kind, number in zip(("Mul", "Add", "Pow"), numbers, strict=True):
+            x = self.add(kind, x, np.array(number, float))
+        return x
+
     def _constant(self, array: np.ndarray) -> str:
         array = array.astype(np.int64 if array.dtype.kind == "i" else np.float32, copy=False)
         self.constants.append(self.onnx.numpy_helper.from_array(array, f"c{len(self.constants)}"))
         return str(self.constants[-1].name)
+
+
+def _by_channel(values: np.ndarray, shape: Shape) -> np.ndarray:
+    return np.reshape(values, (-1, 1, 1) if len(shape) == 3 else -1)
 
 
 def _window(layer: rows.Sliding, shape: Shape) -> dict[str, Any]:

@@ -1,10 +1,8 @@
-"""VGG and AlexNet weights as timm and torchvision publish them."""
+"""Weights as timm and torchvision publish them: AlexNet, VGG, ResNet and ConvNeXt."""
 
+import argparse
 import json
 import re
-from dataclasses import replace
-from itertools import groupby
-from math import isqrt
 from pathlib import Path
 from typing import Any
 
@@ -12,120 +10,147 @@ import numpy as np
 import safetensors.numpy
 
 from jaxconv.classifier import Classifier
+from jaxconv.console import note
 from jaxconv.data.bands import Bands
 from jaxconv.data.canvas import Canvas
 from jaxconv.data.preprocessing import Preprocessing
-from jaxconv.errors import UserError, first_few, needs_extra, reading
+from jaxconv.errors import UserError, needs_extra, reading
 from jaxconv.interop.arrays import default_classes, finite, kernel_from_channels_first
-from jaxconv.models import AlexNet, ConvNet, table
-from jaxconv.models.calling import abstract_variables, check_shapes
-from jaxconv.models.layers import BatchNorm, Layer, Linear, Trainable
-from jaxconv.models.vgg import VGG
+from jaxconv.interop.pytorch_nets import Modules, network_of
+from jaxconv.models import ConvNet, table
+from jaxconv.models.layers import BatchNorm, Linear, Shape, Trainable
 
-IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225), "crop_pct": 0.875}
-Modules = dict[str, dict[str, np.ndarray]]
+SUFFIXES = ".safetensors", ".pth", ".pt", ".bin", ".pth.tar"
+IMAGENET = {
+    "mean": (0.485, 0.456, 0.406),
+    "std": (0.229, 0.224, 0.225),
+    "crop_pct": 0.875,
+    "crop_mode": "center",
+    "interpolation": "bilinear",
+}
+SAFE_PYTORCH = 2, 10
+"""Earlier ones can run code even with `weights_only` (CVE-2025-32434, CVE-2026-24747)."""
+_ARCHITECTURES = r"vgg\d+(_bn)?|alexnet|(wide_)?resnet\d+(_2)?|convnext_(tiny|small|base|x*large)"
+_KEYS = {"kernel": "weight", "scale": "weight", "bias": "bias"}
 
 
 def load_from_hub(repository: str) -> Classifier:
-    from huggingface_hub import hf_hub_download
-
     with reading(f"hf:{repository}", "a timm model on the Hugging Face hub"):
-        config = json.loads(Path(hf_hub_download(repository, "config.json")).read_bytes())
-        if not re.match("vgg|alexnet", config["architecture"]):
-            raise ValueError(f"it is a {config['architecture']}; VGG and AlexNet can be read")
-        return load(Path(hf_hub_download(repository, "model.safetensors")))
+        config = json.loads(_from_hub(repository, "config.json").read_bytes())
+        if not re.fullmatch(_ARCHITECTURES, name := config.get("architecture", "not of timm")):
+            raise ValueError(f"it is {name}; AlexNet, VGG, ResNet and ConvNeXt can be read")
+        return load(_from_hub(repository, "model.safetensors"))
+
+
+def _from_hub(repository: str, name: str) -> Path:
+    """A file that has been downloaded is used as it is, so no network is needed again."""
+    import huggingface_hub as hub
+
+    if isinstance(cached := hub.try_to_load_from_cache(repository, name), str):
+        return Path(cached)
+    # Without a network this fails at once, where a download would try again and again.
+    size = hub.get_hf_file_metadata(hub.hf_hub_url(repository, name), timeout=5).size or 0
+    if size > 10**6:
+        note(f"Downloading {size / 10**6:,.0f} MB from {hub.constants.ENDPOINT}/{repository}")
+    return Path(hub.hf_hub_download(repository, name))
 
 
 def load(path: Path) -> Classifier:
     """A .safetensors or .pth file. timm's config.json beside it gives preprocessing and classes."""
-    with reading(path, "VGG or AlexNet weights of timm or torchvision"):
-        modules = _modules(path)
-        model = _network(modules)
-        config = _config(path.with_name("config.json"))
-        settings, side = IMAGENET | config.get("pretrained_cfg", {}), model.image_size or 224
-        bands = next(iter(modules.values()))["weight"].shape[1]
-        if bands != len(settings["mean"]):
-            raise ValueError(f"they read {bands} bands: put timm's config.json beside them")
-        canvas = Canvas(Bands.all(bands), (int(side / settings["crop_pct"]),) * 2)
-        mean, std = (tuple(255 * x for x in settings[name]) for name in ("mean", "std"))
-        variables = _variables(model, (side, side, bands), modules, path)
-    check_shapes(variables, abstract_variables(model, (side, side, bands)), path)
+    with reading(path, "weights of timm or torchvision"):
+        family, model, modules = network_of(_arrays(path))
+        config = _config(path.with_name("config.json"), family)
+        first = next(x for x in model.layers if isinstance(x, Linear))
+        bands = modules[first.name]["weight"].shape[1]
+        preprocessing = _preprocessing(IMAGENET | config.get("pretrained_cfg", {}), model, bands)
+        model = model.clone(image_size=preprocessing.crop[0])
+        variables = _variables(model, preprocessing.input_shape, modules, path)
     classes = config.get("label_names") or default_classes(model.num_classes, imagenet=True)
     if len(classes) != model.num_classes:
         raise UserError(f"{path} has {model.num_classes} classes, and config.json {len(classes)}")
-    return Classifier(model, variables, Preprocessing(canvas, (side, side), mean, std), classes)
+    return Classifier(model, variables, preprocessing, classes)
 
 
-def _config(path: Path) -> dict[str, Any]:
-    with reading(path, "JSON"):
-        config = json.loads(path.read_bytes()) if path.exists() else {}
-    return config if re.match("vgg|alexnet", str(config.get("architecture"))) else {}
-
-
-def _modules(path: Path) -> Modules:
-    """The arrays of each module, in the network's order."""
+def _arrays(path: Path) -> dict[str, np.ndarray]:
     if path.suffix.lower() == ".safetensors":
         arrays = safetensors.numpy.load_file(path)
     else:
-        torch = needs_extra("torch", f"Reading {path}", "bench")
-        try:
+        arrays = {name: x.detach().float().numpy() for name, x in _unpickled(path).items()}
+    # DataParallel and torch.compile each wrap a model, and so lengthen its keys.
+    return {
+        re.sub(r"(^|(?<=\.))(module|_orig_mod)\.", "", key): array.astype(np.float32, copy=False)
+        for key, array in arrays.items()
+    }
+
+
+def _unpickled(path: Path) -> dict[str, Any]:
+    torch = needs_extra("torch", f"Reading {path}", "bench")
+    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < SAFE_PYTORCH:
+        raise UserError(
+            f"{path} is a pickle, from which PyTorch {torch.__version__} can be made to run code: "
+            "upgrade to 2.10 or later, or give a .safetensors file"
+        )
+    try:
+        with torch.serialization.safe_globals([argparse.Namespace]):  # a training script's flags
             state = torch.load(path, map_location="cpu", weights_only=True)
-        except Exception as error:  # PyTorch's own message suggests turning the protection off
-            raise ValueError("it is damaged, or holds code as well as a state_dict") from error
-        state = state.get("state_dict", state.get("model", state))
-        arrays = {name: tensor.detach().float().numpy() for name, tensor in state.items()}
-    modules: Modules = {}
-    for key, array in arrays.items():
-        module, _, kind = key.removeprefix("module.").rpartition(".")
-        modules.setdefault(module, {})[kind] = array.astype(np.float32, copy=False)
-    known = r"(features|classifier)\.\d+|pre_logits\.fc[12]|head\.fc"
-    if unknown := [name for name in modules if not re.fullmatch(known, name)]:
-        raise ValueError(f"it has other layers: {first_few(sorted(unknown), 3)}")
-    parts = ["features", "pre_logits", "classifier", "head"]
-    order = sorted(modules, key=lambda name: (parts.index(name.split(".")[0]), len(name), name))
-    return {name: modules[name] for name in order}
+    except Exception as error:  # PyTorch's own message suggests turning the protection off
+        raise ValueError("it is damaged, or holds code as well as a state_dict") from error
+    inner = (state[key] for key in ("state_dict", "model_state_dict", "model") if key in state)
+    return next(inner, state)  # type: ignore[no-any-return]
 
 
-def _network(modules: Modules) -> ConvNet:
-    """The family from the first kernel, VGG's blocks from the gaps that pools leave."""
-    kernels = {name: x["weight"] for name, x in modules.items() if x["weight"].ndim > 1}
-    places = [int(name.split(".")[1]) for name in kernels if name.startswith("features")]
-    stored = list(kernels.values())
-    if len(stored) != len(places) + 3 or not places:
-        raise ValueError("it does not have convolutions and then three dense layers")
-    if stored[0].shape[-1] == 11:
-        model = AlexNet(variant="torchvision")
-    else:
-        batch_norm = len(kernels) < len(modules)
-        blocks = [place - (2 + batch_norm) * i for i, place in enumerate(places)]
-        if sorted(set(blocks)) != [0, 1, 2, 3, 4]:
-            raise ValueError(f"its convolutions, features.{places}, are not those of a VGG")
-        depths = tuple(len(list(group)) for _, group in groupby(blocks))
-        side = 32 * isqrt(stored[-3][0].size // len(stored[-4]))
-        model = VGG(depths, batch_norm=batch_norm).clone(image_size=side)
-    sizes = map(len, stored)
-
-    def resized(layer: Layer) -> Layer:
-        return replace(layer, features=next(sizes, 1)) if isinstance(layer, Linear) else layer
-
-    return model.clone(layers=table.rewrite(model.layers, resized))
+def _config(path: Path, family: str) -> dict[str, Any]:
+    """A file of that name may be another model's, or another program's."""
+    with reading(path, "JSON"):
+        config: dict[str, Any] = json.loads(path.read_bytes()) if path.exists() else {}
+    if family not in (name := str(config.get("architecture"))):
+        return {}
+    if not re.fullmatch(_ARCHITECTURES, name):  # it may have the same keys, and other activations
+        raise ValueError(f"config.json says that they are for a {name}")
+    return config
 
 
-def _variables(model: ConvNet, shape: tuple[int, ...], modules: Modules, path: Path) -> dict:
-    rows = [(x, given) for x, given in table.walk(model.layers, shape) if isinstance(x, Trainable)]
-    if len(rows) != len(modules):
-        raise ValueError(f"it has {len(modules)} layers with weights where {len(rows)} are needed")
-    variables: dict[str, dict] = {"params": {}}
-    for (layer, given), (name, arrays) in zip(rows, modules.items(), strict=True):
-        needed = ["weight", "bias"] + ["running_mean", "running_var"] * isinstance(layer, BatchNorm)
-        if absent := [kind for kind in needed if kind not in arrays]:
-            raise ValueError(f"{name}.{absent[0]} is missing")
-        weight, bias, *running = (finite(arrays[kind], name, path) for kind in needed)
-        if isinstance(layer, Linear):
-            kernel = kernel_from_channels_first(weight, layer, given, path)
-            variables["params"][layer.name] = {"kernel": kernel, "bias": bias}
-        else:
-            variables["params"][layer.name] = {"scale": weight, "bias": bias}
-            statistics = {"mean": running[0], "var": running[1]}
-            variables.setdefault("batch_stats", {})[layer.name] = statistics
+def _preprocessing(settings: dict[str, Any], model: ConvNet, bands: int) -> Preprocessing:
+    if bands != len(settings["mean"]):
+        raise ValueError(f"they read {bands} bands: put timm's config.json beside them")
+    fit: Any = {"center": "crop", "squash": "warp"}.get(settings["crop_mode"])
+    if not fit or settings["interpolation"] not in ("bilinear", "bicubic"):
+        raise ValueError(
+            f"{settings['interpolation']} {settings['crop_mode']} resizing is not known"
+        )
+    side: Any = settings["input_size"][-1] if "input_size" in settings else model.image_size
+    resized = int(side / settings["crop_pct"])
+    # With a margin that divides by four, cutting the canvas and then the crop rounds as one cut.
+    kept = resized - (resized - side) % 4 if fit == "crop" else resized
+    scaled_to = None if kept == resized else (resized, resized)
+    canvas = Canvas(
+        Bands.all(bands), (kept, kept), "uint8", fit, settings["interpolation"], scaled_to
+    )
+    mean, std = (tuple(255 * x for x in settings[name]) for name in ("mean", "std"))
+    return Preprocessing(canvas, (side, side), mean, std)
+
+
+def _variables(model: ConvNet, shape: Shape, modules: Modules, path: Path) -> dict[str, Any]:
+    def array(layer: Trainable, key: str, given: Shape, wanted: Shape) -> np.ndarray:
+        if (stored := modules[layer.name].pop(key, None)) is None:
+            raise ValueError(f"the {key} of {layer.name} is missing")
+        if isinstance(layer, Linear) and key == "weight":
+            return kernel_from_channels_first(stored, layer, given, path)
+        if stored.size != wanted[0]:
+            raise ValueError(f"the {key} of {layer.name} has {stored.size} values, not {wanted[0]}")
+        return finite(stored, layer.name, path).reshape(wanted)
+
+    variables: dict[str, Any] = {"params": {}}
+    for layer, given in table.walk(model.layers, shape):
+        if isinstance(layer, Trainable):
+            shapes = layer.parameter_shapes(given).items()
+            variables["params"][layer.name] = {
+                k: array(layer, _KEYS[k], given, x) for k, x in shapes
+            }
+        if isinstance(layer, BatchNorm):
+            running = {k: array(layer, f"running_{k}", given, given[-1:]) for k in ("mean", "var")}
+            variables.setdefault("batch_stats", {})[layer.name] = running
+    for name, left in modules.items():
+        if unused := set(left) - {"num_batches_tracked"}:
+            raise ValueError(f"the network has no place for {name}.{unused.pop()}")
     return variables

@@ -8,9 +8,11 @@ from typing import Any
 from jaxconv.errors import UserError
 from jaxconv.models.alexnet import AlexNet, CaffeNet
 from jaxconv.models.convnet import ConvNet
+from jaxconv.models.convnext import ConvNeXtTiny
 from jaxconv.models.googlenet import GoogLeNet
 from jaxconv.models.lenet import LeNet
 from jaxconv.models.nin import NiN
+from jaxconv.models.resnet import ResNet18, ResNet34, ResNet50
 from jaxconv.models.smallcnn import SmallCNN
 from jaxconv.models.vgg import VGG11, VGG13, VGG16, VGG19
 
@@ -21,10 +23,14 @@ __all__ = [
     "VGG19",
     "AlexNet",
     "CaffeNet",
+    "ConvNeXtTiny",
     "ConvNet",
     "GoogLeNet",
     "LeNet",
     "NiN",
+    "ResNet18",
+    "ResNet34",
+    "ResNet50",
     "SmallCNN",
     "by_name",
 ]
@@ -37,6 +43,10 @@ MODELS: dict[str, Callable[..., ConvNet]] = {
     "caffenet": CaffeNet,
     "nin": NiN,
     "googlenet": GoogLeNet,
+    "resnet18": ResNet18,
+    "resnet34": ResNet34,
+    "resnet50": ResNet50,
+    "convnext_tiny": ConvNeXtTiny,
     **_VGGS,
     **{f"{name}_bn": partial(vgg, batch_norm=True) for name, vgg in _VGGS.items()},
 }

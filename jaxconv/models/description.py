@@ -16,6 +16,7 @@ from jaxconv.models.layers import Layer
 
 _BUILT_IN: dict[str, Any] = {
     "Branches": table.Branches,
+    "Elementwise": table.Elementwise,
     **{name: kind for name, kind in vars(layers).items() if is_dataclass(kind)},
 }
 _CHECKED_OUTPUTS = 16

@@ -116,8 +116,12 @@ class Linear(Trainable):
         y = self.product(x, jnp.asarray(params["kernel"], x.dtype), run.plain)
         if not self.bias:
             return y
-        # Broadcast before the cast, so that the gradient is summed in the bias's own type.
-        return y + jnp.broadcast_to(params["bias"], y.shape).astype(y.dtype)
+        return y + _spread(params["bias"], y)
+
+
+def _spread(by_channel: Array, like: Array) -> Array:
+    """Broadcast before the cast, so that the gradient is summed in the parameter's own type."""
+    return jnp.broadcast_to(by_channel, like.shape).astype(like.dtype)
 
 
 class Sliding:
@@ -180,17 +184,56 @@ class Dense(Linear):
 
 
 @dataclass(frozen=True)
-class BatchNorm(Trainable):
-    """PyTorch's batch norm, with the statistics of the whole batch on any number of devices."""
+class Scale(Trainable):
+    """A gain for each channel, which begins at `start`, and perhaps a bias."""
 
-    momentum: float = 0.9
-    epsilon: float = 1e-5
+    start: float = 1.0
+    bias: bool = False
+
+    def parameter_shapes(self, shape: Shape) -> dict[str, Shape]:
+        return dict.fromkeys(("scale", "bias") if self.bias else ("scale",), shape[-1:])
+
+    def initial(self, key: Array, shapes: dict[str, Shape]) -> Arrays:
+        values = {"scale": self.start, "bias": 0.0}
+        return {name: jnp.full(shape, values[name], "f4") for name, shape in shapes.items()}
+
+    def __call__(self, x: Array, run: Pass) -> Array:
+        params = run.params(self, x)
+        y = x * _spread(params["scale"], x)
+        return y + _spread(params["bias"], y) if self.bias else y
+
+
+class Normalization(Trainable):
+    """It ends with a gain and a bias for each channel."""
 
     def parameter_shapes(self, shape: Shape) -> dict[str, Shape]:
         return {"scale": shape[-1:], "bias": shape[-1:]}
 
     def initial(self, key: Array, shapes: dict[str, Shape]) -> Arrays:
         return {"scale": jnp.ones(shapes["scale"], "f4"), "bias": jnp.zeros(shapes["bias"], "f4")}
+
+
+@dataclass(frozen=True)
+class LayerNorm(Normalization):
+    """Over the channels of each pixel."""
+
+    epsilon: float = 1e-6
+
+    def __call__(self, x: Array, run: Pass) -> Array:
+        params, wide = run.params(self, x), ops.widened(x)
+        centred = wide - wide.mean(-1, keepdims=True)
+        unit = centred * lax.rsqrt((centred * centred).mean(-1, keepdims=True) + self.epsilon)
+        return (unit * _spread(params["scale"], unit) + _spread(params["bias"], unit)).astype(
+            x.dtype
+        )
+
+
+@dataclass(frozen=True)
+class BatchNorm(Normalization):
+    """PyTorch's batch norm, with the statistics of the whole batch on any number of devices."""
+
+    momentum: float = 0.9
+    epsilon: float = 1e-5
 
     def __call__(self, x: Array, run: Pass) -> Array:
         params, channels = run.params(self, x), x.shape[-1]
@@ -225,6 +268,29 @@ class ReLU(Layer):
 
 
 @dataclass(frozen=True)
+class GELU(Layer):
+    """The exact one, with the error function."""
+
+    def __call__(self, x: Array, run: Pass) -> Array:
+        wide = ops.widened(x)
+        return (wide * (0.5 + 0.5 * lax.erf(wide * 0.5**0.5))).astype(x.dtype)
+
+
+@dataclass(frozen=True)
+class Power(Layer):
+    """(shift + scale * x) ** power, as in Caffe."""
+
+    power: float = 1.0
+    scale: float = 1.0
+    shift: float = 0.0
+
+    def __call__(self, x: Array, run: Pass) -> Array:
+        return (self.shift + self.scale * x) ** (
+            int(self.power) if self.power % 1 == 0 else self.power
+        )
+
+
+@dataclass(frozen=True)
 class Tanh(Layer):
     def __call__(self, x: Array, run: Pass) -> Array:
         return jnp.tanh(x)
@@ -249,6 +315,21 @@ class LRN(Layer):
 
     def __call__(self, x: Array, run: Pass) -> Array:
         return ops.lrn(x, self.size, self.scale, self.beta, self.k, self.groups, run.plain)
+
+
+@dataclass(frozen=True)
+class SpatialLRN(Layer):
+    """x / (1 + alpha * mean of x**2 over a square of `size`) ** beta: Caffe's WITHIN_CHANNEL."""
+
+    size: int = 3
+    alpha: float = 1.0
+    beta: float = 0.75
+    name: str = ""
+
+    def __call__(self, x: Array, run: Pass) -> Array:
+        wide, rim = ops.widened(x), (self.size // 2, self.size // 2)
+        mean = ops.avg_pool(wide * wide, self.size, 1, (rim, rim))
+        return (wide * (1 + self.alpha * mean) ** -self.beta).astype(x.dtype)
 
 
 @dataclass(frozen=True)

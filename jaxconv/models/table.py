@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from itertools import pairwise, takewhile
 from math import prod
+from typing import Literal
 
 import jax.numpy as jnp
 from jax import Array
@@ -12,12 +13,12 @@ from jax import Array
 from jaxconv import ops
 from jaxconv.errors import UserError
 from jaxconv.models import layers as rows
-from jaxconv.models.layers import BatchNorm, Layer, MaxPool, Pass, ReLU, Shape, Sigmoid, Tanh
+from jaxconv.models.layers import GELU, BatchNorm, Layer, MaxPool, Pass, ReLU, Shape, Sigmoid, Tanh
 
 Table = tuple[Layer, ...]
 CACHED_VALUES = 1 << 20  # of one map, over a chunk's images
 VALUES_PER_WEIGHT = 32  # each chunk transforms the kernels again, which smaller maps do not repay
-_IN_PLACE = (BatchNorm, ReLU, Tanh, Sigmoid)
+_IN_PLACE = (BatchNorm, GELU, ReLU, Tanh, Sigmoid)
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,29 @@ class Branches(Layer):
                 if not run.module.is_initializing():
                     run.module.sow("auxiliary", self.name, (self.loss_weight, logits))
         return x
+
+
+@dataclass(frozen=True)
+class Elementwise(Branches):
+    """Runs several tables on one input, and adds their outputs. An empty table is a shortcut.
+
+    Caffe's Eltwise may also weigh them by `coefficients`, multiply them, or take the largest.
+    """
+
+    operation: Literal["add", "multiply", "maximum"] = "add"
+    coefficients: tuple[float, ...] = ()
+
+    def output_shape(self, shape: Shape) -> Shape:
+        ends = [output_shape(table, shape) for table in self.tables]
+        if len(set(ends)) > 1:
+            raise UserError(f"{self.name} cannot combine maps of different shapes: {ends}")
+        return ends[0]
+
+    def __call__(self, x: Array, run: Pass) -> Array:
+        outputs = [apply(table, x, run) for table in self.tables]
+        if self.coefficients:
+            outputs = [c * y for c, y in zip(self.coefficients, outputs, strict=True)]
+        return reduce(getattr(jnp, self.operation), outputs)
 
 
 def apply(table: Table, x: Array, run: Pass) -> Array:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxconv.ops import platforms, winograd
+from jaxconv.ops import depthwise, platforms, winograd
 from jaxconv.ops.windows import (
     NO_PADDING,
     Padding,
@@ -40,6 +40,9 @@ def conv(
     definition = partial(_definition, stride=stride, padding=padding, groups=groups)
     if plain or not x.size:
         return definition(x, kernel)
+    if 1 < groups == x.shape[3] == kernel.shape[3]:
+        shifted = partial(depthwise.conv, stride=stride, padding=padding)
+        return platforms.by_platform(x, kernel, cpu=shifted, default=definition)
     on_cpu, on_cuda = (
         partial(_by_group, partial(form, stride=stride, padding=padding), groups)
         for form in (_on_cpu, _on_cuda)
@@ -66,8 +69,13 @@ def _by_group(form: platforms.Form, groups: int, x: Array, kernel: Array) -> Arr
 
 
 def _on_cpu(x: Array, kernel: Array, stride: int, padding: Padding) -> Array:
-    if stride > 1:
+    if stride > 1 and kernel.shape[:2] == (1, 1):
+        (x,), padding = window_slices(pad_maps(x, padding), 1, 1, stride), NO_PADDING
+    elif stride > 1:
         (x, kernel), padding = _space_to_depth(x, kernel, stride, padding), NO_PADDING
+    if kernel.shape[:2] == (1, 1):
+        x = pad_maps(x, padding)
+        return (x.reshape(-1, x.shape[3]) @ kernel[0, 0]).reshape(*x.shape[:3], -1)
     if tile := winograd.best_tile(x, kernel, padding):
         return winograd.conv(x, kernel, padding, tile)
     if x.shape[3] == 1:

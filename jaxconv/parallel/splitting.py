@@ -14,6 +14,7 @@ from jaxconv.models.layers import (
     Dropout,
     Flatten,
     Layer,
+    LayerNorm,
     Linear,
     Pass,
     ReLU,
@@ -22,7 +23,7 @@ from jaxconv.models.layers import (
     Tanh,
     Trainable,
 )
-from jaxconv.models.table import Branches, Table, name_of
+from jaxconv.models.table import Branches, Table, flatten, name_of
 
 DATA, TOWER = "data", "tower"
 
@@ -102,7 +103,7 @@ def towers(layers: Table) -> tuple[Table, frozenset[str]]:
     last layer is whole on both devices.
     """
     if not any(isinstance(layer, Conv) and layer.groups == 2 for layer in layers):
-        first = next(name_of(layer) for layer in layers if isinstance(layer, Linear))
+        first = next(name_of(layer) for layer in flatten(layers) if isinstance(layer, Linear))
         raise _refusal("towers", f"no convolution from {first} on has two groups")
     head = [layer for layer in layers if isinstance(layer, Linear)][-1]
     tower: list[Layer] = []
@@ -115,6 +116,8 @@ def towers(layers: Table) -> tuple[Table, frozenset[str]]:
             raise _refusal(
                 "towers", f"your own layer {name_of(layer)} may mix the towers' channels"
             )
+        if isinstance(layer, LayerNorm) and is_split:
+            raise _refusal("towers", f"{layer.name} normalises over both towers")
         if isinstance(layer, LRN) and is_split and groups % 2:
             raise _refusal("towers", f"the window of {name_of(layer)} crosses the towers")
         if isinstance(layer, Conv) and groups > 1 and (groups % 2 or not is_split or layer is head):

@@ -11,6 +11,9 @@ READ_BEFORE_PLANNING = (
 )
 _NEEDS = {
     "gamma": "--schedule step, plateau, exp or inv",
+    "momentum": "another --optimizer than rmsprop",
+    "momentum2": "--optimizer adam or rmsprop",
+    "delta": "--optimizer adam, rmsprop or adadelta",
     "power": "--schedule inv or poly",
     "drop_every": "--schedule step, without --drop-at",
     "drop_at": "--schedule step",

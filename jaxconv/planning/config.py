@@ -8,7 +8,7 @@ import numpy as np
 import tyro
 
 from jaxconv.data.cache import as_bytes
-from jaxconv.data.canvas import as_size
+from jaxconv.data.canvas import Fit, as_size
 from jaxconv.errors import UserError, flag
 from jaxconv.parallel import LayoutName
 from jaxconv.table_options import TableOptions
@@ -62,12 +62,16 @@ class TrainConfig(CommonConfig, TableOptions):
     {'epochs': 90, 'lr': 0.1}
     """
 
-    optimizer: Literal["sgd", "nesterov", "adam"] | None = unset(
+    optimizer: Literal["sgd", "nesterov", "adam", "rmsprop", "adadelta"] | None = unset(
         rule="adam with batch norm or a module of your own, else sgd"
     )
     """Momentum is Caffe's: the rate is applied before it."""
     momentum: float | None = unset(0.9)
-    """Also Adam's beta 1."""
+    """Also Adam's beta 1, and AdaDelta's decay."""
+    momentum2: float | None = unset(0.999)
+    """The decay of the squared gradients, in Adam and RMSProp."""
+    delta: float | None = unset(rule="1e-8")
+    """Added to the divisor in Adam, RMSProp and AdaDelta, where Caffe adds it."""
     weight_decay: float | None = unset(rule="1e-5 for Adam, 5e-4 for SGD")
     """Times each weight, added to its gradient."""
     l1: float | None = unset(0.0)
@@ -120,8 +124,8 @@ class TrainConfig(CommonConfig, TableOptions):
 
     resize: Size = unset(rule="8/7 of the input for photos, else the input's")
     """The size from which the input is cropped."""
-    fit: Literal["crop", "warp"] | None = unset(rule="crop, or as the weights")
-    """Cut other shapes to it, or stretch them."""
+    fit: Fit | None = unset(rule="crop, or as the weights")
+    """Scale other shapes to it and cut them; stretch them; or only cut them."""
     normalize: Literal["standard", "mean-image", "unit", "none", "weights"] | None = unset(
         rule="standard, or weights"
     )
@@ -240,10 +244,28 @@ _IMPLIED_SCHEDULES = {
 }
 _PATHS = ("cache_dir", "cache_size", "weights", "solver", "image_folder")
 _MAY_BE_ZERO = {
-    *("process_id", "seed", "momentum", "weight_decay", "l1", "clip", "label_smoothing", "ema"),
+    *(
+        "process_id",
+        "seed",
+        "momentum",
+        "momentum2",
+        "weight_decay",
+        "l1",
+        "clip",
+        "label_smoothing",
+        "ema",
+    ),
     *("warmup_steps", "gamma", "power", "max_drops", "drop_at", *AUGMENTATIONS),
 }
-_BELOW = {"momentum": 1, "label_smoothing": 1, "ema": 1, "holdout": 1, "shift": 1, "shear": 90}
+_BELOW = {
+    "momentum": 1,
+    "momentum2": 1,
+    "label_smoothing": 1,
+    "ema": 1,
+    "holdout": 1,
+    "shift": 1,
+    "shear": 90,
+}
 
 
 def _checked(name: str, value: Any, annotation: Any) -> Any:

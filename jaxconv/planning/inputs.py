@@ -1,7 +1,6 @@
 """How images become the network's inputs: sizes, scaling and augmentation."""
 
 from dataclasses import replace
-from typing import Literal
 
 import flax.linen as nn
 import numpy as np
@@ -9,7 +8,7 @@ import numpy as np
 from jaxconv.classifier import Classifier
 from jaxconv.data import defaults
 from jaxconv.data.augmentation import Augmentation
-from jaxconv.data.canvas import Canvas, Size
+from jaxconv.data.canvas import Canvas, Fit, Size
 from jaxconv.data.preprocessing import Preprocessing
 from jaxconv.data.survey import band_statistics, colour_axes
 from jaxconv.errors import UserError
@@ -27,6 +26,10 @@ def plan_preprocessing(
     )
     size, resize, fit = _sizes(choose, model, source, facts)
     canvas, count = Canvas(bands, resize, facts.depth, fit), len(bands.names)
+    if source:
+        theirs = source.preprocessing.canvas
+        scaled_to = theirs.scaled_to if (resize, fit) == (theirs.size, theirs.fit) else None
+        canvas = replace(canvas, interpolation=theirs.interpolation, scaled_to=scaled_to)
     zeros, ones = (0.0,) * count, (1.0,) * count
     statistics = band_statistics(facts.examples.records) if facts.examples else (zeros, ones)
     standard = Preprocessing(canvas, size, *statistics)
@@ -78,7 +81,7 @@ def plan_augmentation(
 
 def _sizes(
     choose: Choices, model: nn.Module, source: Classifier | None, facts: Facts
-) -> tuple[Size, Size, Literal["crop", "warp"]]:
+) -> tuple[Size, Size, Fit]:
     """The input's, that of the canvas from which it is cropped, and how pictures are fitted."""
     if source:
         theirs = source.preprocessing
@@ -86,11 +89,14 @@ def _sizes(
         resize = tuple(map(round, np.multiply(size, theirs.canvas.size) / theirs.crop))
     else:
         bands = int(facts.shapes[0, 2])
-        least = table.least_size(model.layers, bands) if isinstance(model, ConvNet) else 1
+        smallest = table.least_size(model.layers, bands) if isinstance(model, ConvNet) else 1
         side = getattr(model, "image_size", None) or 64
-        size = choose("image_size", defaults.input_size(facts.shapes, side, least))
+        size = choose("image_size", defaults.input_size(facts.shapes, side, smallest))
         fit, is_cropped = choose("fit", "crop"), choose.config.augment is not False
         resize = defaults.canvas_size(facts.shapes, size) if is_cropped else size
+    if fit == "centre":  # as Caffe does, crop from as much as all the images have
+        least = np.maximum(facts.shapes[:, :2].min(0), size)
+        resize = int(least[0]), int(least[1])
     if scales := choose("scale_jitter"):
         if scales[0] < max(size):
             raise UserError(f"--scale-jitter must start at the input's size, {max(size)}")

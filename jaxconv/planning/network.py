@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from math import inf, prod
 
 import flax.linen as nn
+import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxconv import training
 from jaxconv.classifier import Classifier
+from jaxconv.data import Dataset
 from jaxconv.data.preprocessing import Preprocessing
 from jaxconv.data.record import TrainingRecord
 from jaxconv.errors import UserError, flag
@@ -34,6 +36,21 @@ class Start:
     model: nn.Module
     source: Classifier | None = None
     variables: Variables | None = None
+
+    def naming(self, dataset: Dataset, begun_with: list[str] | None) -> Dataset:
+        """Numbered classes get the names of imported weights that have as many, and keep its head.
+
+        A run that was `begun_with` the numbers goes on with them.
+        """
+        source, numbers = self.source, list(dataset.classes)
+        if (
+            source
+            and source.numbered
+            and len(source.classes) == len(numbers)
+            and begun_with != numbers
+        ):
+            return dataset.named_by_place(source.classes)
+        return dataset
 
     @property
     def trained_on(self) -> TrainingRecord:
@@ -78,6 +95,17 @@ class Network:
         """A pattern for each parameter whose rate is zero."""
         rates = flatten_dict(self.lr_mult)
         return [glob.escape("/".join(path)) for path, rate in rates.items() if not rate]
+
+    @property
+    def frozen_variables(self) -> Variables:
+        """The given parameters that stay as they are, which no checkpoint need hold."""
+        rates, given = flatten_dict(self.lr_mult), (self.variables or {}).get("params", {})
+        frozen = {
+            path: np.asarray(x, np.float32)
+            for path, x in flatten_dict(given).items()
+            if not rates[path]
+        }
+        return {"params": unflatten_dict(frozen)} if frozen else {}
 
     @property
     def trained_shapes(self) -> Tree:

@@ -93,7 +93,9 @@ class Plan:
         """Scale jitter shrinks from its largest size, while evaluation uses the middle one."""
         if not self.augmentation.scales:
             return self.preprocessing
-        canvas = replace(self.preprocessing.canvas, size=(self.augmentation.scales[1],) * 2)
+        canvas = replace(
+            self.preprocessing.canvas, size=(self.augmentation.scales[1],) * 2, scaled_to=None
+        )
         return replace(self.preprocessing, canvas=canvas, mean_image=None)
 
 

@@ -3,14 +3,16 @@
 from dataclasses import replace
 
 import flax.linen as nn
+import jax
 import numpy as np
 
 from jaxconv.classifier import Classifier
 from jaxconv.console import note
 from jaxconv.data.bands import Bands
 from jaxconv.data.canvas import resize
+from jaxconv.data.dataset import class_places
 from jaxconv.data.preprocessing import Preprocessing
-from jaxconv.errors import UserError
+from jaxconv.errors import UserError, first_few
 from jaxconv.models import ConvNet, table
 from jaxconv.models.calling import Variables
 from jaxconv.models.layers import AdaptivePool, Conv, Dense, Layer, Shape, Trainable
@@ -101,11 +103,23 @@ def adapted(
         params, notes = _for_other_bands(source, bands)
     new = [] if list(source.classes) == classes else [head.name for head in source.model.heads]
     order = [x.name for x in table.flatten(model.layers) if isinstance(x, Trainable)]
-    notes += [
-        f"Loaded: {', '.join(x for x in order if x not in new)}. New: {', '.join(new) or 'none'}"
-    ]
+    loaded = first_few([name for name in order if name not in new], 16)
+    notes.append(f"Loaded: {loaded}. New: {', '.join(new) or 'none'}")
     kept = {name: layer for name, layer in params.items() if name not in new}
+    if new and (known := class_places(source.classes, classes)).max() >= 0:
+        kept |= {name: _with_known_rows(params[name], known) for name in new}
+        notes.append(
+            f"{(known >= 0).sum():,} of the {len(classes):,} classes keep their weights in it"
+        )
     return model, source.variables | {"params": kept}, new, notes
+
+
+def _with_known_rows(head: dict[str, np.ndarray], places: np.ndarray) -> dict[str, np.ndarray]:
+    """A class that is new begins as the mean of the old ones, so it is never the likeliest."""
+    return {
+        name: np.where(places >= 0, x[..., places], x.mean(-1, keepdims=True))
+        for name, x in jax.device_get(head).items()
+    }
 
 
 def _pooled(layers: Table, shape: Shape) -> Table:

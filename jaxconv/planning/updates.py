@@ -11,7 +11,7 @@ from jax import Array
 from jaxconv import training
 from jaxconv.errors import UserError, first_few
 from jaxconv.models import ConvNet, table
-from jaxconv.models.layers import BatchNorm
+from jaxconv.models.layers import Normalization
 from jaxconv.parallel.layout import Tree
 from jaxconv.planning.choices import Choices
 from jaxconv.planning.config import SCHEDULE_SETTINGS
@@ -19,7 +19,7 @@ from jaxconv.planning.facts import Facts
 from jaxconv.planning.network import Network, multiplier_rules
 
 OPTIMIZER_SETTINGS = (
-    *("optimizer", "lr", "momentum", "weight_decay", "l1", "clip", "solver"),
+    *("optimizer", "lr", "momentum", "momentum2", "delta", "weight_decay", "l1", "clip", "solver"),
     *("lr_mult", "head_lr_mult", "decay_mult", "warmup_steps", *SCHEDULE_SETTINGS),
 )
 
@@ -66,9 +66,11 @@ class Schedule:
 class Optimizer:
     """One of jaxconv's own."""
 
-    name: str
+    name: Any
     schedule: Schedule
     momentum: float
+    momentum2: float
+    delta: float | None
     weight_decay: float
     l1: float
     clip: float
@@ -76,8 +78,9 @@ class Optimizer:
     decay_mult: Tree
 
     def at(self, rate: Any) -> optax.GradientTransformation:
-        is_adam, nesterov = self.name == "adam", self.name == "nesterov"
-        rule = training.adam if is_adam else partial(training.sgd, nesterov=nesterov)
+        rule = partial(training.sgd, nesterov=self.name == "nesterov")
+        if self.name not in ("sgd", "nesterov"):
+            rule = partial(training.adaptive, self.name, momentum2=self.momentum2, delta=self.delta)
         factors = {"lr_mult": self.lr_mult, "decay_mult": self.decay_mult}
         return optax.chain(
             optax.clip_by_global_norm(self.clip) if self.clip else optax.identity(),
@@ -88,15 +91,19 @@ class Optimizer:
 def plan_optimizer(choose: Choices, network: Network, is_pretrained: bool) -> Optimizer:
     model = network.model
     layers = table.flatten(model.layers) if isinstance(model, ConvNet) else None
-    suits_adam = layers is None or any(isinstance(layer, BatchNorm) for layer in layers)
+    suits_adam = layers is None or any(isinstance(layer, Normalization) for layer in layers)
     name = choose("optimizer", "adam" if suits_adam else "sgd")
-    rate, decay, clip = (3e-3, 1e-5, 0.0) if name == "adam" else (0.01, 5e-4, 5.0)
+    is_adaptive = name not in ("sgd", "nesterov")
+    rate, decay, clip = (3e-3, 1e-5, 0.0) if is_adaptive else (0.01, 5e-4, 5.0)
+    rate = 1.0 if name == "adadelta" else 1e-3 if is_pretrained else rate
     decay, l1 = choose("weight_decay", decay), choose("l1")
     decay_rules = multiplier_rules(choose, "decay_mult") if decay or l1 else []
     return Optimizer(
         name=name,
-        schedule=_schedule(choose, choose("lr", 1e-3 if is_pretrained else rate)),
-        momentum=choose("momentum"),
+        schedule=_schedule(choose, choose("lr", rate)),
+        momentum=0.0 if name == "rmsprop" else choose("momentum"),
+        momentum2=choose("momentum2") if name in ("adam", "rmsprop") else 0.0,
+        delta=choose("delta") if is_adaptive else None,
         weight_decay=decay,
         l1=l1,
         clip=choose("clip", clip),

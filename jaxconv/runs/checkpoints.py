@@ -14,7 +14,9 @@ import orbax.checkpoint as ocp
 from jaxconv.console import note
 from jaxconv.errors import UserError
 from jaxconv.files import sync
+from jaxconv.parallel.layout import Layout
 from jaxconv.parallel.processes import barrier, is_chief
+from jaxconv.planning.plan import Plan
 from jaxconv.runs import migration, storage
 from jaxconv.runs.folder import RunFolder
 from jaxconv.runs.history import History
@@ -33,14 +35,21 @@ class _Keep:
         return [step in (*sorted(steps)[-2:], *self.best) for step in steps]
 
 
+def arrays_to_save(state: TrainState, plan: Plan) -> storage.Arrays:
+    """The frozen weights are those that the run is given at every start."""
+    frozen = storage.by_name({"fixed": plan.network.frozen_variables})
+    return {name: x for name, x in storage.by_name(state).items() if name not in frozen}
+
+
 class Checkpoints:
     """A copy of the state is written, one at a time, while the steps go on.
 
     `like` has the shapes and shardings into which a state is restored.
     """
 
-    def __init__(self, run: RunFolder, like: TrainState, seed: int) -> None:
-        self.folder, self.metrics, self.like, self.seed = run.checkpoints, run.metrics, like, seed
+    def __init__(self, run: RunFolder, like: TrainState, plan: Plan, layout: Layout) -> None:
+        self.folder, self.metrics, self.like = run.checkpoints, run.metrics, like
+        self.plan, self.layout = plan, layout
         self.keep, self.has_failed = _Keep(), False
         self.writer = ThreadPoolExecutor(1, "jaxconv-save")
         self.saves: deque[Future] = deque()
@@ -74,8 +83,9 @@ class Checkpoints:
     def restore(self, step: int) -> tuple[TrainState, History]:
         path, wanted = self.folder / str(step), storage.by_name(self.like)
         arrays, history = storage.read(path, wanted | migration.under_former_names(wanted))
-        state = storage.state_from(migration.arrays_of(arrays, wanted, self.seed), self.like, path)
-        return state, History(**history)
+        frozen = self.layout.place({"fixed": self.plan.network.frozen_variables})
+        arrays = storage.by_name(frozen) | migration.arrays_of(arrays, wanted, self.plan.seed)
+        return storage.state_from(arrays, self.like, path), History(**history)
 
     def save(self, state: TrainState, history: History, required: bool = True) -> None:
         """If an earlier save is still under way, one that is not `required` does not wait for it.
@@ -89,7 +99,7 @@ class Checkpoints:
             return
         elif len(self.saves) > 1 and self.saves[-1].cancel():
             self.saves.pop()
-        arrays = storage.by_name(state)
+        arrays = arrays_to_save(state, self.plan)
         finite, checksum = jax.device_get(storage.inspect(arrays))
         if not finite:
             self.wait()

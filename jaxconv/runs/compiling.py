@@ -16,6 +16,7 @@ from jaxconv.models.calling import Variables, apply_in_evaluation
 from jaxconv.parallel.devices import scoring_precision
 from jaxconv.planning.plan import Plan
 from jaxconv.runs import storage, trunks
+from jaxconv.runs.checkpoints import arrays_to_save
 from jaxconv.runs.placement import Placement
 from jaxconv.runs.step import MOST_STEPS, Constants, first_state, resident_steps, streamed_step
 from jaxconv.training import TrainState
@@ -56,7 +57,9 @@ class Programs:
         tasks: dict[str, Callable[[], object]] = {
             STEP: partial(self.compile_step, self.placement.keeps_train),
             FORWARD: self._compile_forward,
-            SAVING: partial(storage.compile_saving, self.abstract_state),
+            SAVING: partial(
+                storage.compile_saving, arrays_to_save(self.abstract_state, self.draft)
+            ),
         }
         if with_first_state and is_alone:  # several may run a program in their main threads only
             tasks[STATE] = partial(first_state, self.draft, self.placement.layout)

@@ -25,7 +25,7 @@ MAY_CHANGE = {
     *("file_column", "label_column", "split_column", "image_folder"),  # the data is compared itself
 }
 UNTRAINED = "untrained"
-"""The subfolder with all of a classifier but its weights, until the run is finished."""
+"""The subfolder with all of a classifier but its trained weights, until the run is finished."""
 _OR_START_ANEW = "Undo the change to resume it, or give another --out"
 
 
@@ -37,7 +37,7 @@ class RunFolder:
         self.config, self.summary = path / "config.json", path / "summary.json"
         self.metrics, self.tensorboard = path / "metrics.jsonl", path / "tensorboard"
         self.checkpoints, self.model = path / "checkpoints", path / "model"
-        self.report = path / "report.html"
+        self.report, self.last_history = path / "report.html", path / "checkpoints/history.json"
         self._lock = FileLock(path / ".lock", timeout=0)
         # A finished run that has lost its model makes it again, from the last checkpoint.
         has_model = all((self.model / name).exists() for name in (DESCRIPTION, WEIGHTS))
@@ -61,11 +61,12 @@ class RunFolder:
         first, chosen = (TrainConfig(**self.stored[key]).values() for key in ("asked", "settings"))
         now, fixed = asked.values(), [name for name in DEFAULTS if name not in MAY_CHANGE]
 
+        unsure = set(self.stored.get("recipe_may_differ", ())) - set(asked.given())
+
         def is_same(name: str) -> bool:
             if name in now:
-                return now[name] in (first.get(name), chosen.get(name, ()))
-            may_be_unset = name in (self.stored or {}).get("may_be_unset", ())
-            return may_be_unset or first.get(name) in (None, DEFAULTS[name], ())
+                return name in unsure or now[name] in (first.get(name), chosen.get(name, ()))
+            return name in unsure or first.get(name) in (None, DEFAULTS[name], ())
 
         if changes := [
             f"{flag(name)} was {chosen.get(name, 'not set')} and is now {now.get(name, 'not set')}"
@@ -90,13 +91,19 @@ class RunFolder:
             raise UserError(f"{self.path} holds another run: {change}. {_OR_START_ANEW}")
         if self.is_finished_at(steps):
             return
-        if not (saved := saved_steps(self.checkpoints)):
+        if not (saved := saved_steps(self.checkpoints)) and self.is_compacted:
+            saved = [read_json(self.last_history)["step"]]
+        if not saved:
             raise UserError(f"{self.path} has no checkpoints left to go on from. {_OR_START_ANEW}")
         if steps < saved[-1]:
             raise UserError(
                 f"{self.path} has taken {saved[-1]:,} steps, and cannot be shortened to "
                 f"{steps:,}. {_OR_START_ANEW}"
             )
+
+    @property
+    def is_compacted(self) -> bool:
+        return self.last_history.exists() and (self.model / WEIGHTS).exists()
 
     def is_finished_at(self, steps: int) -> bool:
         return bool(self.stored and self.was_finished and steps == self.stored["settings"]["steps"])
@@ -118,6 +125,7 @@ class RunFolder:
                 self._delete_computed()
             request = {name: getattr(asked, name) for name in DEFAULTS}
             facts = {"asked": request, "settings": settings, "split_rule": self.split_rule}
+            facts["recipe"] = {k: x for k, x in asked.values().items() if k not in asked.given()}
             write_json(self.config, facts | run_identity)
             untrained.write(self.path / UNTRAINED)
         barrier("the folder is ours")

@@ -34,7 +34,9 @@ class _SumOfWeights(nn.Module):
 
 
 def of_inputs(plan: Plan, examples: Examples) -> dict[str, Any]:
-    arrays = jax.tree.leaves(plan.network.variables)
+    given, new = plan.network.variables or {}, plan.network.new_layers
+    old_layers = {name: x for name, x in given.get("params", {}).items() if name not in new}
+    arrays = jax.tree.leaves({**given, "params": old_layers})
     weights = sum(zlib.crc32(np.ascontiguousarray(array).view(np.uint8).data) for array in arrays)
     network = description.describe(plan.network.model)
     return {"data": examples.identity, "network": network, "weights": weights}

@@ -9,6 +9,10 @@ from jaxconv.data.batching import augmentation_key
 from jaxconv.planning.config import AUGMENTATIONS, SCHEDULE_SETTINGS
 
 _OPTIMIZER, _FORMER_OPTIMIZER = "opt_state:1:", "optimizer:"
+_NEWLY_FROM_SOLVERS = (
+    *("lr_mult", "decay_mult", "momentum2", "delta"),
+    *("batch_size", "mirror", "image_size", "fit"),
+)
 
 
 def config_of(stored: dict[str, Any]) -> dict[str, Any]:
@@ -21,8 +25,15 @@ def config_of(stored: dict[str, Any]) -> dict[str, Any]:
     if "test" in stored["data"] and not has_choices:
         settings["holdout"] = None
     # Recipes used to fill these in where they now leave them unset.
-    unsure = ("resize", *SCHEDULE_SETTINGS, *(AUGMENTATIONS if asked["augment"] is False else ()))
-    return {"split_rule": 1, "code": {}} | stored | {"settings": settings, "may_be_unset": unsure}
+    unsure: tuple[str, ...] = (
+        "resize",
+        *SCHEDULE_SETTINGS,
+        *(AUGMENTATIONS if asked["augment"] is False else ()),
+    )
+    unsure += _NEWLY_FROM_SOLVERS if asked["solver"] else ()
+    return (
+        {"split_rule": 1, "code": {}} | stored | {"settings": settings, "recipe_may_differ": unsure}
+    )
 
 
 def under_former_names(arrays: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A run as a classifier at one of its checkpoints, whether it has finished or is still going."""
 
 from pathlib import Path
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -17,7 +18,7 @@ def open_checkpoint(run: Path, which: str, model: nn.Module | None) -> Classifie
     """`which` is `best` or `latest`. Nothing is written, so a live run is not disturbed."""
     folder = run / "checkpoints"
     if not storage.saved_steps(folder):
-        raise UserError(f"{run} has no checkpoint: let its training command run on")
+        raise UserError(f"{run} holds no checkpoint: leave out --checkpoint")
     described = next(
         (x for x in (run / UNTRAINED, run / "model") if (x / DESCRIPTION).exists()), None
     )
@@ -27,17 +28,16 @@ def open_checkpoint(run: Path, which: str, model: nn.Module | None) -> Classifie
     state = "" if (run / "summary.json").exists() else ", which has not finished,"
     note(f"Opening {run}{state} at step {step:,}: {why}")
 
-    def variables_like(shapes: Variables) -> Variables:
-        def stored(path: tuple, _: object) -> object:
+    def saved_variables(shapes: Variables) -> dict[tuple[str, ...], Any]:
+        """All but the frozen ones, which are stored with the description."""
+        found = {}
+        for path, _ in jax.tree.leaves_with_path(shapes):
             name = storage.name_of(path)
-            found = (x for x in (f"average:{name}", name, f"fixed:{name}") if x in arrays)
-            if (key := next(found, None)) is None:
-                raise UserError(f"{folder / str(step)} does not fit the network: it lacks {name}")
-            return arrays[key]
+            if places := [x for x in (f"average:{name}", name, f"fixed:{name}") if x in arrays]:
+                found[tuple(part.key for part in path)] = arrays[places[0]]
+        return found
 
-        return jax.tree.map_with_path(stored, shapes)  # type: ignore[no-any-return]
-
-    return Classifier.open(described, model, variables_like)
+    return Classifier.open(described, model, saved_variables)
 
 
 def _read(folder: Path, which: str) -> tuple[storage.Arrays, int, str]:

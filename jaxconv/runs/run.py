@@ -23,6 +23,7 @@ from jaxconv.planning.plan import Plan, make_plan
 from jaxconv.runs import identity, reporting
 from jaxconv.runs.callbacks import Callback, Callbacks
 from jaxconv.runs.checkpoints import Checkpoints
+from jaxconv.runs.compacting import compact, state_from_model
 from jaxconv.runs.compiling import Programs
 from jaxconv.runs.feeds import explaining_memory, open_feed
 from jaxconv.runs.folder import RunFolder
@@ -47,6 +48,7 @@ def run(
     with RunFolder(out) as folder, ExitStack() as cleanup:
         # A run that is resumed keeps the settings that were chosen at its start.
         config = folder.continued(asked)
+        dataset = start.naming(dataset, folder.stored["data"]["classes"] if folder.stored else None)
 
         def plan_for(facts: Facts) -> Plan:
             return make_plan(config, start, facts, default_precision(devices), optimizer, loss)
@@ -81,14 +83,15 @@ def run(
             reporting.print_result(folder)
             return Classifier.open(folder.model, model)
 
-        # All of the classifier but its weights is stored now, so that it opens at any checkpoint.
+        # All of the classifier that will not change is stored now, so it opens at any checkpoint.
         classifier = Classifier(
             model,
-            variables={},
+            variables=plan.network.frozen_variables,
             preprocessing=plan.preprocessing,
             classes=examples.classes,
             trained_on=examples.trained_on,
             trained_in=plan.precision,
+            numbered=bool(start.source and start.source.numbered and not plan.network.new_layers),
             devices=placement.layout.mesh.local_devices,
         )
         folder.begin(asked, plan.settings, run_identity, classifier)
@@ -97,9 +100,15 @@ def run(
 
         # The state is the latest checkpoint's, or else the first.
         checkpoints = cleanup.enter_context(
-            closing(Checkpoints(folder, programs.abstract_state, plan.seed))
+            closing(Checkpoints(folder, programs.abstract_state, plan, placement.layout))
         )
-        state, history = checkpoints.restore_latest() or (programs.first_state(), History())
+        if resumed := checkpoints.restore_latest():
+            state, history = resumed
+        elif folder.is_compacted:
+            state, history = state_from_model(folder, plan, placement.layout)
+            checkpoints.save(state, history)
+        else:
+            state, history = programs.first_state(), History()
         if history.step:
             note(f"Resuming at step {history.step:,} of {plan.steps:,}")
 
@@ -119,6 +128,7 @@ def run(
         folder.save_model(classifier)
         evaluation = scorer.final_score(state, classifier)
         reporting.write_report(folder, plan, examples, classifier, evaluation)
+        compact(folder, plan, history)
         folder.finish(evaluation.summary() | reporting.totals(plan, history))
         barrier("the run is stored")
         reporting.print_result(folder)

@@ -151,9 +151,9 @@ def saving_to(folder: Path) -> Iterator[None]:
         raise OSError(f"{folder}: cannot save a checkpoint ({cause})") from error
 
 
-def compile_saving(like: TrainState) -> None:
+def compile_saving(like: Arrays) -> None:
     for function in (inspect, copy):
-        function.lower(by_name(like)).compile()
+        function.lower(like).compile()
 
 
 @jax.jit

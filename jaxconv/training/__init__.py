@@ -5,7 +5,7 @@ The rest of jaxconv uses it through these names, as any other program does.
 
 from jaxconv.training.eval_step import make_eval_step
 from jaxconv.training.losses import Loss, cross_entropy
-from jaxconv.training.optimizers import adam, multipliers, sgd
+from jaxconv.training.optimizers import adaptive, multipliers, sgd
 from jaxconv.training.schedules import rate_schedule
 from jaxconv.training.state import TrainState, init_state
 from jaxconv.training.step import make_train_step
@@ -13,7 +13,7 @@ from jaxconv.training.step import make_train_step
 __all__ = [
     "Loss",
     "TrainState",
-    "adam",
+    "adaptive",
     "cross_entropy",
     "init_state",
     "make_eval_step",

@@ -47,28 +47,48 @@ def sgd(
     )
 
 
-def adam(
+def adaptive(
+    method: Literal["adam", "rmsprop", "adadelta"],
     learning_rate: optax.ScalarOrSchedule,
     momentum: float = 0.9,
     weight_decay: float = 0.0,
     *,
+    momentum2: float = 0.999,
+    delta: float | None = None,
     l1: float | None = None,
     lr_mult: Tree = None,
     decay_mult: Tree = None,
 ) -> optax.GradientTransformation:
-    """Adam (https://arxiv.org/abs/1412.6980), with decay added to the gradient as in `sgd`.
+    """Caffe's adaptive solvers, with decay added to the gradient g as in `sgd`.
 
-    >>> tx = adam(1e-3, weight_decay=1e-5)
+    adam (https://arxiv.org/abs/1412.6980): the mean of g over the root of that of g**2, which
+        decay by `momentum` and `momentum2`. A `delta` is added before the correction for their
+        start at zero, as in Caffe. Without one, 1e-8 is added after it, as in the paper.
+    rmsprop: g over the root of the mean of g**2, which decays by `momentum2`.
+    adadelta (https://arxiv.org/abs/1212.5701): both of its means decay by `momentum`.
+
+    >>> tx = adaptive("adam", 1e-3, weight_decay=1e-5)
     >>> weights = jnp.ones(1)
     >>> updates, _ = tx.update(jnp.ones(1), tx.init(weights), weights)
     >>> f"{updates[0]:.4f}"
     '-0.0010'
     """
-    return optax.chain(
-        _add_decay(weight_decay, l1, decay_mult),
-        optax.scale_by_adam(momentum),
-        _descend(learning_rate, lr_mult),
-    )
+    epsilon = 1e-8 if delta is None else delta
+    match method:
+        case "adam" if delta is not None:
+            scale = optax.inject_hyperparams(optax.scale_by_adam)(
+                momentum, momentum2, lambda count: epsilon / jnp.sqrt(1 - momentum2 ** (count + 1))
+            )
+        case "adam":
+            scale = optax.scale_by_adam(momentum, momentum2)
+        case "rmsprop":
+            scale = optax.scale_by_rms(momentum2, epsilon, eps_in_sqrt=False)
+        case "adadelta":
+            scale = optax.scale_by_adadelta(momentum, epsilon)
+        case _:
+            raise UserError(f"a method is adam, rmsprop or adadelta, not {method!r}")
+    decay = _add_decay(weight_decay, l1, decay_mult)
+    return optax.chain(decay, scale, _descend(learning_rate, lr_mult))
 
 
 def multipliers(

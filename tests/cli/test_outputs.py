@@ -67,9 +67,9 @@ def test_only_its_own_unchanged_output_is_replaced(command, line, name):
         (".", "predict net data --out gs://bucket/a.csv", "gs:// is not supported"),
         (".", "export net --out gs://bucket/a.onnx", "gs:// is not supported"),
         (".", "attack net data --out gs://bucket", "gs:// is not supported"),
-        (".", "train data --out run --folds 30", "no class has more than 20"),
+        (".", "train data --out run --folds 30 --blocks 1", "no class has more than 20"),
         (".", "train data --out run --epochs 1e308", "--epochs must be below"),
-        (".", "train data --out run --epochs 2e9", "the limit is 2 billion"),
+        (".", "train data --out run --epochs 2e9 --blocks 1", "the limit is 2 billion"),
     ],
 )
 def test_refusals_change_nothing(command, monkeypatch, tmp_path, folder, line, message):

@@ -76,7 +76,8 @@ def test_imported_net_predicts_from_an_ordinary_file(files, tmp_path, command, m
         ('type: "ReLU"', 'type: "ReLU" relu_param { negative_slope: 0.1 }', "relu: negative_slope"),
         ("pad: 1", "dilation: 2", "conv: dilation"),
         ("kernel_size: 3", "kernel_h: 3 kernel_w: 1", "kernel_h and kernel_w differ"),
-        ("alpha: 0.0001", "norm_region: WITHIN_CHANNEL", "norm: norm_region"),
+        ('type: "ReLU"', 'type: "Scale" scale_param { axis: 2 }', "relu: axis"),
+        ('type: "ReLU"', 'type: "BatchNorm"', "no weights for relu"),
         ("loss_weight: 0.3", "loss_param { ignore_label: 1 }", "loss_param"),
         ("num_output: 4", "num_output: 5", "weights of conv have shape"),
         ('name: "fc"', 'name: "fc_new"', "no weights for fc_new"),
@@ -117,8 +118,8 @@ def test_solver_fills_only_what_the_user_left(files):
     config = TrainConfig(gamma=0.1).with_defaults(**caffe.solver_settings(path))
     assert (config.lr, config.gamma, config.momentum, config.drop_at[0]) == (0.02, 0.1, 0, 5)
     assert (config.batch_size, config.clip, config.l1, config.weight_decay) == (8, 0.5, 0.1, 0)
-    path.write_text('type: "RMSProp"')
-    with pytest.raises(UserError, match="type 'RMSProp'"):
+    path.write_text('type: "AdaGrad"')
+    with pytest.raises(UserError, match="type 'AdaGrad'"):
         caffe.solver_settings(path)
 
 

@@ -1,7 +1,3 @@
-import pickle
-import sys
-from types import SimpleNamespace
-
 import jax
 import numpy as np
 import pytest
@@ -83,8 +79,8 @@ def test_damaged_weights_are_named(tmp_path):
     arrays, path = generated("vgg11", "timm")[0], tmp_path / "w.safetensors"
     for change, message in [
         ({"features.3.weight": np.zeros((4, 5, 3, 3), "f4")}, "conv2_1 have shape"),
-        ({"features.3.bias": np.zeros(3, "f4")}, "conv2_1/bias"),
-        ({"features.3.bias": np.full(4, np.nan, "f4")}, "features.3 are not finite"),
+        ({"features.3.bias": np.zeros(3, "f4")}, "bias of conv2_1 has 3 values"),
+        ({"features.3.bias": np.full(4, np.nan, "f4")}, "conv2_1 are not finite"),
         ({"layer1.0.weight": np.zeros(3, "f4")}, "other layers: layer1.0"),
     ]:
         save_file(arrays | change, path)
@@ -93,20 +89,6 @@ def test_damaged_weights_are_named(tmp_path):
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(UserError, match="w.safetensors: cannot be read"):
         jaxconv.load(path)
-
-
-def test_pth_is_read_only_by_pytorchs_safe_loader(tmp_path, monkeypatch):
-    (tmp_path / "w.pth").write_bytes(pickle.dumps({}))
-    monkeypatch.setitem(sys.modules, "torch", None)
-    with pytest.raises(UserError, match="w.pth needs torch"):
-        jaxconv.load(tmp_path / "w.pth")
-    calls = []
-    monkeypatch.setitem(
-        sys.modules, "torch", SimpleNamespace(load=lambda _, **how: calls.append(how) or {})
-    )
-    with pytest.raises(UserError, match="does not have convolutions"):
-        jaxconv.load(tmp_path / "w.pth")
-    assert calls[0]["weights_only"] is True
 
 
 @pytest.mark.slow

@@ -15,9 +15,13 @@ from jaxconv.models import (
     VGG19,
     AlexNet,
     CaffeNet,
+    ConvNeXtTiny,
     GoogLeNet,
     LeNet,
     NiN,
+    ResNet18,
+    ResNet34,
+    ResNet50,
     table,
 )
 from jaxconv.models.description import from_json, to_json
@@ -40,6 +44,10 @@ PUBLISHED_COUNTS = [
     (VGG19(), 143_667_240),
     (VGG11(batch_norm=True), 132_868_840),
     (VGG19(batch_norm=True), 143_678_248),
+    (ResNet18(), 11_689_512),
+    (ResNet34(), 21_797_672),
+    (ResNet50(), 25_557_032),
+    (ConvNeXtTiny(), 28_589_128),
 ]
 
 

@@ -49,6 +49,27 @@ def test_convolution(seed, monkeypatch, each_form):
 
 
 @pytest.mark.parametrize("seed", range(8))
+def test_depthwise_convolution_on_maps_smaller_than_the_kernel_too(seed):
+    rng = np.random.default_rng(seed)
+    size, stride = (7, 3, 5, 2)[seed % 4], 1 + seed // 4
+    x, kernel = (
+        rng.normal(size=(3, *rng.integers(1, 2 + seed, 2), 5)),
+        rng.normal(size=(size, size, 1, 5)),
+    )
+    padding = tuple((size // 2 + more, size // 2) for more in rng.integers(0, 2, 2).tolist())
+    check_against_definition(partial(ops.conv, stride=stride, padding=padding, groups=5), x, kernel)
+
+
+@pytest.mark.parametrize(("size", "stride"), [(1, 1), (1, 2), (4, 4)])
+def test_convolution_whose_windows_do_not_overlap(size, stride):
+    rng = np.random.default_rng(size)
+    conv = partial(ops.conv, stride=stride, padding=random_padding(rng, 1))
+    check_against_definition(
+        conv, rng.normal(size=(3, 9, 8, 5)), rng.normal(size=(size, size, 5, 4))
+    )
+
+
+@pytest.mark.parametrize("seed", range(8))
 def test_convolution_of_one_band(seed, each_form):
     rng = np.random.default_rng(seed)
     x = rng.normal(size=(3, *rng.integers(7, 18, 2), 1))

@@ -147,3 +147,12 @@ def test_bfloat16_keeps_float32_weights_and_follows_float32():
     )
     assert {x.dtype for x in jax.tree.leaves(state.params)} == {jnp.dtype("float32")}
     assert 0 < abs(metrics["loss"] - exact["loss"]) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("layout", "message"), [("towers", "two groups"), ("hybrid", "no hidden dense")]
+)
+@pytest.mark.parametrize("name", ["resnet18", "convnext_tiny"])
+def test_residual_nets_are_not_split(name, layout, message):
+    with pytest.raises(UserError, match=f"{message}.*Use --parallel data"):
+        Layout.create(layout, jaxconv.models.by_name(name), jax.devices("cpu")[:2])

@@ -20,7 +20,8 @@ SOURCE = random_classifier(tiny_net(), 12)
 UNUSUAL = {
     **{"epochs": 3, "steps": 7, "batch_size": 6, "lr": 0.5, "image_size": 11, "freeze": "conv1"},
     **{"early_stopping": 2, "skip_unreadable": True, "seed": 5, "parallel": "pmap"},
-    **{"optimizer": "nesterov", "momentum": 0.5, "weight_decay": 0.1, "l1": 0.1, "clip": 2.0},
+    **{"optimizer": "nesterov", "momentum": 0.5, "momentum2": 0.9, "delta": 0.1},
+    **{"weight_decay": 0.1, "l1": 0.1, "clip": 2.0},
     **{"accumulate": 2, "label_smoothing": 0.1, "class_weights": "ant=2", "lr_mult": "fc3=2"},
     **{"head_lr_mult": 3.0, "decay_mult": "fc3=2", "ema": 0.9, "schedule": "constant"},
     **{"warmup_steps": 3, "gamma": 0.5, "power": 2.0, "drop_every": 2, "drop_at": (3,)},
@@ -177,5 +178,5 @@ def test_a_switch_is_written_in_three_ways(name, command, monkeypatch):
 
 def test_help_shows_real_defaults(command):
     text = " ".join(command("train", "--help-all").replace("│", " ").split())
-    assert "Also Adam's beta 1. (default: 0.9)" in text
+    assert "in Adam and RMSProp. (default: 0.999)" in text
     assert "default: None" not in text

@@ -152,7 +152,7 @@ from jaxconv.cli.main import main
 from jaxconv.runs.compiling import Programs
 Programs.compile_step = lambda *_: time.sleep(600)
 main()"""
-    process = python("-c", script, "train", photos, "--out", photos.parent / "run")
+    process = python("-c", script, "train", photos, "--out", photos.parent / "run", "--blocks", 1)
     assert "empty.jpg" in process.communicate(timeout=100)[1]
     assert process.returncode == 2
 

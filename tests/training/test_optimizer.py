@@ -4,7 +4,7 @@ import optax
 import pytest
 
 from jaxconv import UserError
-from jaxconv.training import adam, multipliers, rate_schedule, sgd
+from jaxconv.training import adaptive, multipliers, rate_schedule, sgd
 from tests.helpers import tiny_net
 
 DROP = rate_schedule("step", 0.1, drop_every=2)
@@ -18,7 +18,7 @@ DROP = rate_schedule("step", 0.1, drop_every=2)
         (sgd(DROP, weight_decay=0.1), [0.89, 0.6821, 0.484308, 0.295811]),
         (sgd(DROP, l1=0.1), [0.89, 0.681, 0.4819, 0.29171]),
         (sgd(DROP, nesterov=True), [0.81, 0.539, 0.3661, 0.20049]),
-        (adam(DROP), [0.9, 0.8, 0.79, 0.78]),
+        (adaptive("adam", DROP), [0.9, 0.8, 0.79, 0.78]),
         (optax.inject_hyperparams(sgd)(DROP, l1=0.1), [0.89, 0.681, 0.4819, 0.29171]),
     ],
 )

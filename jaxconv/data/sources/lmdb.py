@@ -68,6 +68,8 @@ def _examples(folder: Path) -> tuple[Records, list[int]]:
                 np.frombuffer(datum.data, "u1") if datum.data else np.array(datum.float_data, "f4")
             )
             planes = values.reshape(datum.channels, datum.height, datum.width)
-        return np.moveaxis(planes[::-1] if len(planes) == 3 else planes, 0, 2)  # BGR to RGB
+        # Caffe's converter for CIFAR, known by its keys, writes RGB. The others write BGR.
+        is_cifar = planes.shape == (3, 32, 32) and len(keys[index]) == 5 and keys[index].isdigit()
+        return np.moveaxis(planes[::-1] if len(planes) == 3 and not is_cifar else planes, 0, 2)
 
     return Records(folder.resolve().name, len(keys), fetch, stamp), labels

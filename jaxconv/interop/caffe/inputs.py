@@ -13,20 +13,25 @@ from jaxconv.data.canvas import Canvas
 from jaxconv.data.preprocessing import Preprocessing
 from jaxconv.errors import UserError, reading
 from jaxconv.files import local_path
-from jaxconv.interop.caffe.messages import array_of, kind_of, layers_of, parse_binary
+from jaxconv.interop.caffe.messages import array_of, kind_of, layers_in, layers_of, parse_binary
 from jaxconv.interop.caffe.schema import Blob
 from jaxconv.models.layers import Shape
 
 IMAGENET_MEAN = (103.939, 116.779, 123.68)  # blue, green, red, as VGG's authors give it
+IMAGENET_CROPS = 224, 227  # from images that were stored at 256
 BGR = Bands(("blue", "green", "red"), (2, 1, 0), 3)
+# Of CIFAR-10, CIFAR-100 and ImageNet.
+_RGB_MEANS = (125.3, 123.0, 113.9), (129.3, 124.1, 112.4), IMAGENET_MEAN[::-1]
+_LEAST_TINT = 3
 
 
-def data_settings(*nets: Any) -> dict[str, Any]:
-    """The settings of the first layer that reads data. A deploy net has none; a snapshot does."""
-    for layer in (layer for net in nets for layer in layers_of(net)):
+def data_settings(phase: str, *nets: Any) -> dict[str, Any]:
+    """Of that phase's data layer, or else of any. A deploy net has none; a snapshot does."""
+    for layer in (layer for net in nets for layer in (*layers_in(net, phase), *layers_of(net))):
         if kind_of(layer) in ("data", "imagedata"):
             groups = layer.data_param, layer.image_data_param, layer.transform_param
-            return {field.name: value for group in groups for field, value in group.ListFields()}
+            given = {field.name: value for group in groups for field, value in group.ListFields()}
+            return given | {"reads_files": kind_of(layer) == "imagedata"}
     return {}
 
 
@@ -39,11 +44,16 @@ def declared_shape(net: Any) -> Shape | None:
 
 
 def preprocessing_for(
-    shape: Shape, settings: dict[str, Any], mean: str | Path | None, near: Path, imagenet: bool
+    shape: Shape,
+    settings: dict[str, Any],
+    mean: str | Path | None,
+    order: str | None,
+    near: Path,
+    imagenet: bool,
 ) -> Preprocessing:
-    """(BGR - mean) * scale, on the centre of an image that was stretched to the stored size."""
+    """(pixels - mean) * scale, on the centre of an image at the size at which it was stored."""
     crop, bands = (shape[0], shape[1]), shape[2]
-    size = (256, 256) if crop in ((224, 224), (227, 227)) else crop
+    size = (256, 256) if crop[0] == crop[1] in IMAGENET_CROPS else crop
     size = settings.get("new_height") or size[0], settings.get("new_width") or size[1]
     values = _mean(settings, mean, near, imagenet)
     if values.shape[-1] not in (1, bands) or not np.isfinite(values).all():
@@ -54,15 +64,42 @@ def preprocessing_for(
     if not 0 < (scale := settings.get("scale", 1)) < np.inf:
         raise UserError(f"{near}: scale must be above 0, not {scale}")
     values = values * np.ones(bands, np.float32)
+    by_band = tuple(values.reshape(-1, bands).mean(0, np.float64).tolist())
+    is_rgb = bands != 3 or (order or _order_of(by_band, settings, near)) == "rgb"
+    canvas = Canvas(Bands.all(bands) if is_rgb else BGR, size, fit="warp")
     # Without a data layer or a mean image these are VGG's weights, which saw unstretched photos.
-    canvas = Canvas(BGR if bands == 3 else Bands.all(bands), size, fit="warp")
     if imagenet and not settings and values.ndim == 1:
         canvas = replace(canvas, fit="crop")
-    by_band = tuple(values.reshape(-1, bands).mean(0, np.float64).tolist())
-    note(f"Input: {', '.join(canvas.bands.names)}, minus {np.round(by_band, 1)}, times {scale:g}")
+    if (
+        "crop_size" in settings
+        and size == crop
+        and "new_height" not in settings
+        and values.ndim == 1
+    ):
+        canvas = replace(canvas, fit="centre")  # the stored size is not known
+    doubt = ". If the net reads RGB, pass --order rgb" if not (is_rgb or order) else ""
+    names = ", ".join(canvas.bands.names)
+    fitted = {"warp": "stretched", "crop": "scaled and cut", "centre": "cut, unscaled,"}[canvas.fit]
+    note(f"Images are {fitted} to {size[0]}x{size[1]}")
+    note(f"Input: {names}, minus {np.round(by_band, 1)}, times {scale:g}{doubt}")
     return Preprocessing(
         canvas, crop, by_band, (1 / scale,) * bands, values if values.ndim == 3 else None
     )
+
+
+def _order_of(mean: tuple[float, ...], settings: dict[str, Any], near: Path) -> str:
+    """Caffe decodes files to BGR, but a database holds whatever it was written with."""
+    if settings.get("reads_files") or mean[2] > mean[0] + _LEAST_TINT:
+        return "bgr"
+    is_known = any(np.abs(np.subtract(mean, x)).max() < 1 for x in _RGB_MEANS)
+    if is_known or "cifar" in settings.get("source", "").lower():
+        return "rgb"
+    if mean[0] > mean[2] + _LEAST_TINT:
+        raise UserError(
+            f"{near}: the mean, {np.round(mean, 1)}, is brightest in its first band, as photos are "
+            "in RGB and not in Caffe's usual BGR. Give jaxconv import --order rgb or --order bgr"
+        )
+    return "bgr"
 
 
 def _mean(

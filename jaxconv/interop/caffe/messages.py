@@ -16,7 +16,10 @@ _KINDS = (
     *DATA_KINDS,
     *("convolution", "innerproduct", "pooling", "lrn", "relu", "tanh", "sigmoid", "dropout"),
     *("concat", "flatten", "split", "softmax", "softmaxloss", "accuracy", "silence"),
+    *("batchnorm", "scale", "eltwise", "power"),
 )
+_HDF5 = b"\x89HDF"
+_USUAL_STAGES = {"TRAIN": ("train",), "TEST": ("deploy", "val", "test")}
 
 
 def parse_text(path: Path, message: Any, only_known: bool = True) -> Any:
@@ -26,7 +29,12 @@ def parse_text(path: Path, message: Any, only_known: bool = True) -> Any:
 
 def parse_binary(path: Path, kind: Any, title: str) -> Any:
     with reading(path, title):
-        return kind.FromString(path.read_bytes())
+        if (content := path.read_bytes()).startswith(_HDF5):
+            raise UserError(
+                f"{path} is an HDF5 snapshot, which jaxconv does not read. Save it as a binary "
+                "one in Caffe: caffe.Net(prototxt, path, caffe.TEST).save('net.caffemodel')"
+            )
+        return kind.FromString(content)
 
 
 def parse_net(path: Path) -> Any:
@@ -46,6 +54,35 @@ def check_kinds(net: Any, source: Path) -> None:
 
 def layers_of(net: Any) -> list[Any]:
     return [*net.layer, *net.layers]
+
+
+def layers_in(net: Any, phase: str) -> list[Any]:
+    """Those that Caffe's `include` and `exclude` rules leave in the TRAIN or the TEST phase.
+
+    Unless the net states its stages, it has the usual one of that phase, as DIGITS gives it.
+    """
+    rules = [rule for layer in layers_of(net) for rule in (*layer.include, *layer.exclude)]
+    named = {stage for rule in rules for stage in (*rule.stage, *rule.not_stage)}
+    stages = set(net.state.stage or [x for x in _USUAL_STAGES[phase] if x in named][:1])
+
+    def is_met(rule: Any) -> bool:
+        return (
+            (not rule.HasField("phase") or ("TRAIN", "TEST")[rule.phase] == phase)
+            and (not rule.HasField("min_level") or net.state.level >= rule.min_level)
+            and (not rule.HasField("max_level") or net.state.level <= rule.max_level)
+            and stages.issuperset(rule.stage)
+            and stages.isdisjoint(rule.not_stage)
+        )
+
+    return [
+        layer
+        for layer in layers_of(net)
+        if (
+            any(map(is_met, layer.include))
+            if layer.include
+            else not any(map(is_met, layer.exclude))
+        )
+    ]
 
 
 def kind_of(layer: Any) -> str:

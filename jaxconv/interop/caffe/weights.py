@@ -1,21 +1,33 @@
 """A network and its weights as a `Classifier`."""
 
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from jaxconv.classifier import Classifier
+from jaxconv.console import note
 from jaxconv.data.sources.lists import read_class_names
-from jaxconv.errors import UserError, reading
+from jaxconv.errors import UserError, first_few, reading
 from jaxconv.files import local_path
 from jaxconv.interop.arrays import default_classes, finite, kernel_from_channels_first
 from jaxconv.interop.caffe import inputs, messages
 from jaxconv.interop.caffe.network import table_of
 from jaxconv.interop.caffe.schema import Net
 from jaxconv.models import ConvNet, table
-from jaxconv.models.layers import Conv, Dense, Flatten, Linear, Shape
+from jaxconv.models.layers import (
+    BatchNorm,
+    Conv,
+    Dense,
+    Flatten,
+    Linear,
+    Power,
+    Scale,
+    Shape,
+    Trainable,
+)
 from jaxconv.models.table import Table
 
 _USUAL_SIDES = (227, 224, 28, 32, 256, 64, 128)
@@ -27,14 +39,16 @@ def load(
     mean: str | Path | None = None,
     labels: str | Path | None = None,
     fallback: ConvNet | None = None,
+    order: Literal["bgr", "rgb"] | None = None,
 ) -> Classifier:
-    """The weights keep Caffe's band order, blue first; `predict` takes ordinary images.
+    """The weights keep their band order, mostly blue first; `predict` takes ordinary images.
 
     Args:
         prototxt: without one, the network that the snapshot itself describes.
         mean: a .binaryproto or .npy mean image, or numbers such as "104,117,123".
         labels: a text file with a class name on each line.
         fallback: the network, if there is no prototxt and the file holds only weights.
+        order: of the colours that the net reads. By default its mean and its data tell.
     """
     weights, source = local_path(caffemodel), local_path(prototxt or caffemodel)
     net = messages.parse_net(source) if prototxt else None
@@ -49,28 +63,66 @@ def load(
             if not fallback:
                 raise ValueError("it holds only weights: use jaxconv import with its prototxt")
             head = blobs.get(fallback.heads[-1].name, [np.empty(fallback.num_classes)])
-            net, layers = snapshot, fallback.with_classes(head[-1].size).layers
+            net, layers, scales = (
+                snapshot,
+                fallback.with_classes(head[-1].size).layers,
+                dict[str, str](),
+            )
         else:
             net = net or snapshot
             messages.check_kinds(net, source)
-            layers = table_of(net)
-        settings = inputs.data_settings(net, snapshot)
-        if absent := [x.name for x in _linear(layers) if x.name not in blobs]:
+            layers, scales = table_of(net)
+        layers, settings = _with_scale_moved(layers, inputs.data_settings("TEST", net, snapshot))
+        needed = [x.name for x in table.flatten(layers) if isinstance(x, Trainable)]
+        if absent := [name for name in (*needed, *scales.values()) if name not in blobs]:
             raise UserError(f"{weights} has no weights for {absent[0]}, only {', '.join(blobs)}")
         shape = inputs.declared_shape(net) or _fitting_shape(layers, blobs, settings)
         model = ConvNet(_ending_flat(layers, shape), image_size=shape[0])
-        params = {
-            x.name: _params(x, given, blobs[x.name], _is_transposed(net, x.name), weights)
-            for x, given in table.walk(model.layers, shape)
-            if isinstance(x, Linear)
-        }
+        variables: dict[str, dict] = {"params": {}}
+        for layer, given in table.walk(model.layers, shape):
+            if isinstance(layer, Linear):
+                is_transposed = _is_transposed(net, layer.name)
+                found = _params(layer, given, blobs[layer.name], is_transposed, weights)
+            elif isinstance(layer, Scale):
+                found = _gains(layer, given, blobs[layer.name], weights)
+            elif isinstance(layer, BatchNorm):
+                running = _statistics(layer, given, blobs[layer.name], weights)
+                variables.setdefault("batch_stats", {})[layer.name] = running
+                found = _gains(layer, given, blobs.get(scales.get(layer.name, ""), []), weights)
+            else:
+                continue
+            variables["params"][layer.name] = found
         count = table.output_shape(model.layers, shape)[0]
         imagenet = count == 1000 and shape[2] == 3 and shape[0] >= 224
-        preprocessing = inputs.preprocessing_for(shape, settings, mean, source, imagenet)
-    classes = read_class_names(local_path(labels)) if labels else default_classes(count, imagenet)
+        preprocessing = inputs.preprocessing_for(shape, settings, mean, order, source, imagenet)
+    classes = (
+        _distinct(read_class_names(local_path(labels)))
+        if labels
+        else default_classes(count, imagenet)
+    )
     if len(classes) != count:
         raise UserError(f"{labels} names {len(classes)} classes, and the network has {count}")
-    return Classifier(model, {"params": params}, preprocessing, classes)
+    return Classifier(model, variables, preprocessing, classes, numbered=True)
+
+
+def _distinct(names: list[str]) -> list[str]:
+    """ImageNet has two kinds of crane, and an output must not be taken for another."""
+    seen: Counter[str] = Counter()
+    result = []
+    for name in names:
+        seen[name] += 1
+        result.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
+    if renamed := [new for new, old in zip(result, names, strict=True) if new != old]:
+        note(f"Repeated class names are numbered: {first_few(renamed)}")
+    return result
+
+
+def _with_scale_moved(layers: Table, settings: dict[str, Any]) -> tuple[Table, dict[str, Any]]:
+    """A Power layer that only scales the input, as in DIGITS' nets, is preprocessing."""
+    first = layers[0]
+    if isinstance(first, Power) and (first.power, first.shift) == (1, 0) and first.scale > 0:
+        return layers[1:], settings | {"scale": settings.get("scale", 1) * first.scale}
+    return layers, settings
 
 
 def _linear(layers: Table) -> list[Linear]:
@@ -123,3 +175,36 @@ def _params(
     if not layer.bias:
         return {"kernel": kernel}
     return {"kernel": kernel, "bias": finite(blobs[1].ravel(), layer.name, source)}
+
+
+def _gains(
+    layer: Trainable, given: Shape, blobs: list[np.ndarray], source: Path
+) -> dict[str, np.ndarray]:
+    """Caffe's batch norm has none of its own, and a Scale layer need not have a bias."""
+    names, channels = layer.parameter_shapes(given), given[-1]
+    if isinstance(layer, Scale) and len(blobs) != len(names):
+        raise UserError(f"{source}: the bias of {layer.name} does not fit the network")
+    arrays = [*blobs, *[np.ones(channels, "f4"), np.zeros(channels, "f4")][len(blobs) :]]
+    return {
+        name: _by_channel(x, layer, channels, source)
+        for name, x in zip(names, arrays, strict=False)
+    }
+
+
+def _statistics(
+    layer: BatchNorm, given: Shape, blobs: list[np.ndarray], source: Path
+) -> dict[str, np.ndarray]:
+    """Caffe stores two sums, and the weight to divide them by."""
+    if len(blobs) != 3 or blobs[2].size != 1:
+        raise UserError(
+            f"{source}: {layer.name} is not the BatchNorm of Caffe 1.0, with three blobs"
+        )
+    factor = 1 / weight if (weight := blobs[2].item()) else 0
+    sums = zip(("mean", "var"), blobs, strict=False)
+    return {name: _by_channel(factor * x, layer, given[-1], source) for name, x in sums}
+
+
+def _by_channel(blob: np.ndarray, layer: Trainable, channels: int, source: Path) -> np.ndarray:
+    if blob.size != channels:
+        raise UserError(f"{source}: {layer.name} has {blob.size} values for {channels} channels")
+    return finite(blob.ravel(), layer.name, source)
