@@ -155,7 +155,7 @@ def load(
         checkpoint: of a run, in place of its finished model. A run that is unfinished or still
             going opens at the best on validation, or at the latest if it has not validated.
 
-    >>> jaxconv.load("runs/photos", checkpoint="latest").classes
+    >>> jaxconv.load("runs/photos").classes
     ['cat', 'dog']
     """
     if checkpoint not in (None, *get_args(Checkpoint)):

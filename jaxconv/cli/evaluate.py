@@ -40,7 +40,7 @@ def main(
 
     Examples:
         jaxconv evaluate runs/photos photos/
-        jaxconv evaluate runs/photos photos/ --checkpoint best --json
+        jaxconv evaluate runs/photos photos/ --crops 10 --json
     """
     from jaxconv.parallel.devices import find_devices
 

@@ -21,8 +21,9 @@ def main(
     Args:
         data: Class folders, a CSV, a Caffe list or LMDB, IDX, .npz, .mat or tfds:NAME.
         out: The folder for this run.
-        model: To train from scratch: smallcnn, lenet, alexnet, caffenet, nin, googlenet, vgg11 to
-            vgg19, resnet18, 34 or 50, convnext_tiny. By default pretrained weights are fine-tuned.
+        model: To train from scratch. By default pretrained weights are fine-tuned.
+            smallcnn, lenet, alexnet, caffenet, nin, googlenet, vgg11 to vgg19, resnet18, 34 or 50,
+            convnext_tiny.
         val: Separate validation data.
 
     Examples:

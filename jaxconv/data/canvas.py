@@ -31,7 +31,8 @@ class Canvas:
         depth: `uint8`, `uint16`, `int16` or `float32`.
         fit: `crop` scales the picture until it covers the canvas and takes the middle; `warp`
             stretches it; `centre` takes the middle without scaling, unless it is too small.
-        scaled_to: a larger size to cover instead, of which the canvas is the middle.
+        scaled_to: a larger size to cover instead, of which the canvas is the middle. A picture
+            that already has the canvas's size, such as an attack's, is left as it is.
     """
 
     bands: Bands
@@ -96,7 +97,7 @@ class Canvas:
     def suits(self, images: Images) -> bool:
         """Whether these are pictures in memory that already have the size."""
         first = images.stack(np.arange(min(len(images), 1)))
-        has_size = first is not None and first.shape[1:3] == self.size and not self.scaled_to
+        has_size = first is not None and first.shape[1:3] == self.size
         return has_size and ENTROPY not in self.bands.sources
 
     def prepare_all(self, images: Images, indices: np.ndarray) -> np.ndarray | None:
@@ -175,6 +176,8 @@ def resize(
 ) -> np.ndarray:
     """With antialiasing. The arguments are those of a `Canvas`."""
     height, width, bands = pixels.shape
+    if (height, width) == size:
+        return pixels
     if fit == "centre" and height >= size[0] and width >= size[1]:
         top, left = (height - size[0]) // 2, (width - size[1]) // 2  # Caffe rounds down
         return pixels[top : top + size[0], left : left + size[1]]

@@ -27,21 +27,23 @@ def unset(default: object = None, rule: str = "") -> Any:
 class CommonConfig:
     """Training. What is not set is chosen to suit the model and the data."""
 
-    epochs: float | None = unset(rule="10 to 100; 5 to 30 on pretrained weights")
+    epochs: float | None = unset(rule="3 to 20; 5 to 30 with --weights; 10 to 100 with --model")
     """Passes over the training images."""
     steps: int | None = None
     """Updates, instead of epochs."""
     batch_size: int | None = unset(rule="32; 64 from 10,000 images; 128 from 100,000")
     """Images per update, over all devices."""
-    lr: float | None = unset(rule="0.003 for Adam, 0.01 for SGD, 0.001 on pretrained weights")
+    lr: float | None = unset(
+        rule="2e-4 to 5e-4; 0.001 with --weights; with --model 0.003 for Adam, 0.01 for SGD"
+    )
     """The highest learning rate."""
-    image_size: Size = unset(rule="the model's own, or the images' if smaller")
+    image_size: Size = unset(rule="64 to 224; with --model its own, or the images' if smaller")
     """The network's input."""
     bands: str | None = unset(rule="all")
     """Bands to read, counted from 0: red=3,green=2,blue=1,nir=7."""
     weights: str | None = None
     """Fine-tune: hf:timm/vgg16.tv_in1k, a run, or a weights file."""
-    freeze: tuple[str, ...] | None = None
+    freeze: tuple[str, ...] | None = unset(rule="the early stages of the default weights")
     """Layers to keep as they are, by name pattern: 'conv*'."""
     early_stopping: int | None = None
     """Stop after this many validations with no gain, and keep the best."""
@@ -63,7 +65,7 @@ class TrainConfig(CommonConfig, TableOptions):
     """
 
     optimizer: Literal["sgd", "nesterov", "adam", "rmsprop", "adadelta"] | None = unset(
-        rule="adam with batch norm or a module of your own, else sgd"
+        rule="adam with batch or layer norm or a module of your own, else sgd"
     )
     """Momentum is Caffe's: the rate is applied before it."""
     momentum: float | None = unset(0.9)
@@ -81,12 +83,13 @@ class TrainConfig(CommonConfig, TableOptions):
     accumulate: int | None = unset(1)
     """Compute each batch in this many parts, to save memory."""
     label_smoothing: float | None = unset(0.0)
+    """The default weights are tuned with 0.1."""
     class_weights: str | None = None
     """`balanced`, or weights by name: cat=1,dog=3."""
     lr_mult: tuple[str, ...] | None = None
     """Rate multipliers by name pattern: 'fc8=10' '*/bias=2'."""
     head_lr_mult: float | None = unset(10.0)
-    """The rate multiplier of a new last layer on pretrained weights."""
+    """The rate multiplier of a new last layer on pretrained weights; 6 to 15 on the default."""
     decay_mult: tuple[str, ...] | None = None
     """Decay multipliers by name pattern: '*/bias=0'."""
     ema: float | None = unset(0.0)

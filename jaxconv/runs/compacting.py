@@ -19,7 +19,7 @@ from jaxconv.training import TrainState
 
 CHECKPOINTS_SHARE = 0.25
 """Of the model's size: what the checkpoints may take. They never hold the frozen weights."""
-SMALL_BYTES = 10**6
+SMALL_BYTES = 5 * 10**6
 """They may take this much in any case."""
 
 

@@ -18,7 +18,7 @@ def open_checkpoint(run: Path, which: str, model: nn.Module | None) -> Classifie
     """`which` is `best` or `latest`. Nothing is written, so a live run is not disturbed."""
     folder = run / "checkpoints"
     if not storage.saved_steps(folder):
-        raise UserError(f"{run} holds no checkpoint: leave out --checkpoint")
+        raise UserError(f"{run} holds no checkpoint. If it has finished, leave out --checkpoint")
     described = next(
         (x for x in (run / UNTRAINED, run / "model") if (x / DESCRIPTION).exists()), None
     )

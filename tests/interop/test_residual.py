@@ -199,3 +199,17 @@ def test_weights_from_the_hub_give_timms_probabilities(real_data, name):
     found = classifier.predict([real_data / "vgg16" / file for file in stored["files"]])
     assert np.abs(found - softmax(stored[family], 1)).max() < 0.01
     assert classifier.model == jaxconv.models.by_name(family)
+
+
+def test_an_attack_on_a_residual_net_is_read_back_pixel_for_pixel(tmp_path, command):
+    settings = {"input_size": [3, 32, 32], "crop_pct": 0.9, "interpolation": "bicubic"}
+    config = {"architecture": "convnext_tiny", "pretrained_cfg": settings}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    weights, out = saved(convnext()[0], tmp_path), tmp_path / "out"
+    Image.fromarray(scenes(1)[0]).save(photo := tmp_path / "a.png")
+    classifier = jaxconv.load(weights)
+    before = classifier.predict(photo)[0]
+    for epsilon in (0, 20):
+        command("attack", weights, photo, "--epsilon", epsilon, "--out", out / str(epsilon))
+    assert_close(classifier.predict(out / "0/1-a.png")[0], before)
+    assert classifier.predict(out / "20/1-a.png")[0, before.argmax()] < before.max() - 1e-3
