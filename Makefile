@@ -7,8 +7,8 @@ demo: $(VENV)/installed
 	$(VENV)/bin/python -m experiments.ksh_imagenet
 
 test: $(VENV)/installed-dev
-	$(VENV)/bin/pytest -q -n 2 --ignore tests/ops --ignore tests/parallel
-	$(VENV)/bin/pytest -q -n 2 --optimised tests/ops tests/parallel
+	$(VENV)/bin/pytest -q -n 2 -m 'not optimised'
+	$(VENV)/bin/pytest -q -n 2 -m optimised --optimised tests/ops tests/parallel
 
 lint: $(VENV)/installed-dev
 	$(VENV)/bin/ruff check .

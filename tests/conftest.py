@@ -29,8 +29,12 @@ def pytest_configure(config):
     gc.set_threshold(100_000)  # tracing makes many objects, and few of them are garbage
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The longest file first, so that it does not end up running alone."""
+    for item in items:
+        if item.path.parent.name in ("ops", "parallel") and not item.get_closest_marker("slow"):
+            item.add_marker("optimised")
+    # The longest file first, so that it does not end up running alone.
     items.sort(key=lambda item: item.path.name != "test_processes.py")
 
 
