@@ -23,20 +23,44 @@ class Network(nn.Module):
             if not isinstance(layer, _Branches):
                 x = layer(x)
             elif not layer.loss_weight:
-                x = torch.cat([branch(x)[0] for branch in layer.branches], 1)
+                outputs = [branch(x)[0] for branch in layer.branches]
+                x = sum(outputs[1:], outputs[0]) if layer.adds else torch.cat(outputs, 1)
             elif self.training:
                 sides += [(layer.loss_weight, branch(x)[0]) for branch in layer.branches]
         return x, sides
 
 
 class _Branches(nn.Module):
-    def __init__(self, branches: list[list[Row]], loss_weight: float) -> None:
+    def __init__(self, branches: list[list[Row]], loss_weight: float, adds: bool) -> None:
         super().__init__()
-        self.branches, self.loss_weight = nn.ModuleList(map(Network, branches)), loss_weight
+        self.branches = nn.ModuleList(map(Network, branches))
+        self.loss_weight, self.adds = loss_weight, adds
+
+
+class _OnPixels(nn.Module):
+    """Runs a module that wants channels last. In that memory format, nothing is copied."""
+
+    def __init__(self, inner: nn.Module) -> None:
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x: Any) -> Any:
+        return self.inner(x.movedim(1, -1)).movedim(-1, 1)
+
+
+class _Scale(nn.Module):
+    def __init__(self, channels: int, start: float) -> None:
+        super().__init__()
+        self.gain = nn.Parameter(torch.full((channels, 1, 1), start))
+
+    def forward(self, x: Any) -> Any:
+        return x * self.gain
 
 
 def _modules(layer: dict[str, Any], shape: tuple[int, ...], branches: list) -> list[nn.Module]:
     match layer:
+        case {"type": "Conv", "features": out, "name": name} if ".mlp." in name:
+            return [_OnPixels(nn.Linear(shape[2], out))]  # as timm and torchvision have ConvNeXt
         case {"type": "Conv", "features": out, "size": size, "stride": stride, "pad": pad}:
             # PyTorch cannot round a convolution's size up; this padding gives the same size.
             pad += -(-(-(shape[0] + 2 * pad - size) % stride) // 2) * layer["ceil"]
@@ -54,14 +78,20 @@ def _modules(layer: dict[str, Any], shape: tuple[int, ...], branches: list) -> l
             return [nn.LocalResponseNorm(size, scale * size, beta, k)]
         case {"type": "BatchNorm"}:
             return [nn.BatchNorm2d(shape[2])]
+        case {"type": "LayerNorm", "epsilon": epsilon}:
+            return [_OnPixels(nn.LayerNorm(shape[-1], epsilon))]
+        case {"type": "Scale", "start": start}:
+            return [_Scale(shape[2], start)]
+        case {"type": "GELU"}:
+            return [nn.GELU()]
         case {"type": "ReLU"}:
             return [nn.ReLU(inplace=True)]
         case {"type": "Dropout", "rate": rate}:
             return [nn.Dropout(rate)]
         case {"type": "Flatten"}:
             return [nn.Flatten()]
-        case {"type": "Branches", "loss_weight": weight}:
-            return [_Branches(branches, weight)]
+        case {"type": "Branches" | "Elementwise" as kind, "loss_weight": weight}:
+            return [_Branches(branches, weight, adds=kind == "Elementwise")]
     raise NotImplementedError(layer["type"])
 
 

@@ -1,6 +1,5 @@
 """`Classifier.predict` on arrays in each precision, beside the same network's training step."""
 
-from collections.abc import Callable
 from functools import partial
 
 from benchmarks import workloads
@@ -25,8 +24,8 @@ def main(
     case = Case(model, batch_size, width=width, repeats=max(images // batch_size // 4, 1))
     setups: dict[str, Setup] = {
         "training step": partial(workloads.jaxconv_side, case),
-        "predict, trained in bfloat16": partial(predict_side, case, images, "bfloat16"),
-        "predict, trained in float32": partial(predict_side, case, images, "float32"),
+        "predict, trained in bfloat16": partial(workloads.predict_side, case, images, "bfloat16"),
+        "predict, trained in float32": partial(workloads.predict_side, case, images, "float32"),
     }
     counts = case.repeats * batch_size, images, images
     timings = zip(race(setups, rounds).items(), counts, strict=True)
@@ -35,26 +34,6 @@ def main(
         [model, "images/s", "of the training rate"],
         [(name, f"{x:,.0f}", f"{x / rates['training step']:.2f}x") for name, x in rates.items()],
     )
-
-
-def predict_side(case: Case, images: int, trained_in: str) -> Callable[[], object]:
-    import jax
-    import numpy as np
-
-    import jaxconv
-
-    model, shape = case.network()
-    pixels = np.random.default_rng(0).integers(0, 256, (images, *shape), np.uint8)
-    two_classes = jaxconv.data.batches((pixels[:2], [0, 1]), 1, shape[0], augment=False)
-    classifier = jaxconv.Classifier(
-        model,
-        jax.jit(model.init)(jax.random.key(0), np.zeros((1, *shape), np.float32)),
-        two_classes.preprocessing,
-        [str(number) for number in range(model.num_classes)],
-        trained_in=trained_in,
-        devices=jax.devices()[:1],
-    )
-    return partial(classifier.predict, pixels)
 
 
 if __name__ == "__main__":

@@ -71,6 +71,8 @@ def machine() -> dict[str, Any]:
     found: dict[str, Any] = {"cpu": platform.machine(), "cores": os.cpu_count()}
     with suppress(OSError, IndexError):
         found["cpu"] = Path("/proc/cpuinfo").read_text().split("model name\t: ")[1].split("\n")[0]
+        flags = Path("/proc/cpuinfo").read_text().split()
+        found["vectors"] = next((x for x in ("avx512f", "avx2", "asimd") if x in flags), "other")
     for package in ("jax", "torch"):
         with suppress(PackageNotFoundError):
             found[package] = version(package)
@@ -98,7 +100,7 @@ def _peak_bytes() -> int:
     """Of the GPU if this side uses one, else of the process."""
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         return int(torch.cuda.max_memory_allocated())
-    if not torch and (stats := sys.modules["jax"].devices()[0].memory_stats()):
+    if (jax := sys.modules.get("jax")) and not torch and (stats := jax.devices()[0].memory_stats()):
         return int(stats["peak_bytes_in_use"])
     with suppress(OSError):  # on Linux, getrusage counts the parent's peak too
         return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])

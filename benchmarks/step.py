@@ -14,7 +14,16 @@ from jaxconv import UserError
 from jaxconv.cli import note, print_table, run_command
 
 Peer = Literal["eager", "channels-last", "compiled", "cuda-graph"]
-CPU_BATCH = {"vgg16": 8, "alexnet": 32, "lenet": 64}
+CPU_BATCH = {
+    "vgg16": 8,
+    "alexnet": 32,
+    "lenet": 64,
+    "smallcnn": 32,
+    "resnet18": 16,
+    "googlenet": 16,
+    "nin": 16,
+    "convnext_tiny": 8,
+}
 GPU_BATCH = {
     "alexnet": 512,
     "vgg16": 128,
@@ -38,7 +47,7 @@ def main(
     """Time each side in its own process, in turns.
 
     Args:
-        models: By default three on a CPU, and six on a GPU.
+        models: By default eight on a CPU, and six on a GPU.
         batch_size: By default one that suits the device for a step, and 1 and 32 for inference.
         peers: The forms of PyTorch, by default all that the device has. The fastest is the peer.
         no_plain: Leave out the plain definitions.

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from jaxconv import Classifier
     from jaxconv.models import ConvNet
 
 
@@ -29,18 +31,20 @@ class Case:
         return model, (side, side, 1 if self.model == "lenet" else 3)
 
     def rows(self) -> list:
-        from jaxconv.models import description, table
-
-        def rows_of(layers: table.Table, shape: tuple[int, ...]) -> list:
-            rows = []
-            for layer in layers:
-                branches = [rows_of(branch, shape) for branch in getattr(layer, "tables", ())]
-                rows.append((description.to_json(layer), shape, branches))
-                shape = layer.output_shape(shape)
-            return rows
-
         model, shape = self.network()
         return rows_of(model.layers, shape)
+
+
+def rows_of(layers: tuple, shape: tuple[int, ...]) -> list:
+    """A table as plain data, from which the PyTorch side builds its network."""
+    from jaxconv.models import description
+
+    rows = []
+    for layer in layers:
+        branches = [rows_of(branch, shape) for branch in getattr(layer, "tables", ())]
+        rows.append((description.to_json(layer), shape, branches))
+        shape = layer.output_shape(shape)
+    return rows
 
 
 def sgd() -> Any:
@@ -88,6 +92,32 @@ def jaxconv_side(
         jax.block_until_ready(state)
 
     return steps
+
+
+def classifier(case: Case, trained_in: str = "float32") -> "Classifier":
+    import jax
+    import numpy as np
+
+    import jaxconv
+
+    model, shape = case.network()
+    pixels = np.random.default_rng(0).integers(0, 256, (2, *shape), np.uint8)
+    return jaxconv.Classifier(
+        model,
+        jaxconv.to_host(jax.jit(model.init)(jax.random.key(0), np.zeros((1, *shape), "f4"))),
+        jaxconv.data.batches((pixels, [0, 1]), 1, shape[0], augment=False).preprocessing,
+        [str(number) for number in range(model.num_classes)],
+        trained_in=trained_in,
+        devices=jax.devices()[:1],
+    )
+
+
+def predict_side(case: Case, images: int, trained_in: str = "float32") -> Callable[[], object]:
+    """As in a user's own program, which has not tuned its process."""
+    import numpy as np
+
+    pixels = np.random.default_rng(0).integers(0, 256, (images, *case.network()[1]), np.uint8)
+    return partial(classifier(case, trained_in).predict, pixels)
 
 
 def pytorch_side(rows: list, case: Case, variant: str) -> Callable[[], object]:

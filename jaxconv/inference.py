@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from typing import Any
 
 import flax.linen as nn
@@ -17,9 +18,11 @@ from jaxconv.data.sampling import in_order, prefetched
 from jaxconv.data.screening import ScreeningLoader
 from jaxconv.errors import UserError, check_positive
 from jaxconv.models.calling import Variables, apply_in_evaluation
+from jaxconv.ops.cpu.calls import threads
 from jaxconv.parallel.layout import Layout
 
 _PIXELS_PER_DEVICE = {"cpu": 16 * 224 * 224, "other": 128 * 224 * 224}
+_CACHED_PIXELS = 1 << 16
 
 View = tuple[Preprocessing, Any]
 """How to get from a canvas to an input: the preprocessing, and the number of one of its crops."""
@@ -73,8 +76,11 @@ class Forward:
         running: deque[tuple[int, Array]] = deque()
         # An accelerator starts on the next batch while the host reads the last one.
         lead, done = int(self.layout.platform != "cpu"), 0
-        with progress(title, total) as update:
+        update = None
+        with ExitStack() as stack:
             for count, canvases in batches:
+                if not done and count < total:  # one batch may take less time than making a bar
+                    update = stack.enter_context(progress(title, total))
                 if canvases.shape not in self.compiled:
                     with if_slow("Compiling the network"):
                         self.compile(variables, views[0], canvases)
@@ -84,7 +90,8 @@ class Forward:
                 while len(running) > (lead if done < total else 0):
                     count, oldest = running.popleft()
                     yield np.asarray(oldest)[:count]
-                update(done)
+                if update:
+                    update(done)
 
 
 @jax.jit
@@ -98,6 +105,8 @@ def batch_size_for(layout: Layout, pixels: int, count: int, most: int | None = N
     check_positive(batch_size=most)
     if most is None:
         each = _PIXELS_PER_DEVICE["cpu" if layout.platform == "cpu" else "other"]
+        if layout.platform == "cpu":  # a few small images for each core stay in its cache
+            each = min(each, threads() * max(16 * pixels, _CACHED_PIXELS))
         most = layout.shards * min(max(each // pixels, 1), 256)
     size = min(most, 1 << max(count - 1, 0).bit_length())
     return -(-size // layout.shards) * layout.shards
@@ -116,4 +125,5 @@ def batches(
         read = loader if len(indices) == size else with_copies
         return len(indices), layout.load_batch(read, np.resize(indices, size))
 
-    return prefetched(load, in_order(len(loader), size), layout.batches_ahead)
+    parts = in_order(len(loader), size)
+    return prefetched(load, parts, layout.batches_ahead) if len(loader) > size else map(load, parts)

@@ -6,12 +6,11 @@ import sys
 import warnings
 from typing import Any
 
-from jaxconv import allocator
 from jaxconv.files import cache_folder
 
 
 def tune_process() -> None:
-    """Keep compiled programs between runs, freed memory between CPU steps, and messages short.
+    """Keep compiled programs between runs and messages short, and run one CPU step at a time.
 
     Call it before JAX opens its devices. The commands do.
     """
@@ -29,7 +28,6 @@ def tune_process() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
     # A CPU device then frees its temporaries before it takes the next. Several still overlap.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
-    allocator.may_tune = True
 
 
 def _without_late_callbacks(failure: Any) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from math import prod
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -29,15 +30,7 @@ class Pass:
     batch_axis: str | None
     example_ids: Array
 
-    @property
-    def read_only(self) -> bool:
-        """No variable can be made or changed, so layers may run inside a loop."""
-        return not (self.module.scope and self.module.scope.mutable)
-
     def arrays(self, collection: str, name: str, initial: Callable[[], Arrays]) -> Arrays:
-        """Flax declares a name once, but a layer that runs in chunks is traced more often."""
-        if self.read_only and self.module.has_variable(collection, name):
-            return dict(self.module.get_variable(collection, name))
         return self.module.variable(collection, name, initial).value
 
     def params(self, layer: "Trainable", x: Array) -> Arrays:
@@ -101,7 +94,7 @@ class Linear(Trainable):
     def kernel_shape(self, shape: Shape) -> Shape:
         raise NotImplementedError
 
-    def product(self, x: Array, kernel: Array, plain: bool) -> Array:
+    def product(self, x: Array, kernel: Array, plain: bool, **bias_and_relu: Any) -> Array:
         raise NotImplementedError
 
     def parameter_shapes(self, shape: Shape) -> dict[str, Shape]:
@@ -111,17 +104,10 @@ class Linear(Trainable):
     def initial(self, key: Array, shapes: dict[str, Shape]) -> Arrays:
         return self.init(key, shapes)
 
-    def __call__(self, x: Array, run: Pass) -> Array:
+    def __call__(self, x: Array, run: Pass, relu: bool = False) -> Array:
         params = run.params(self, x)
-        y = self.product(x, jnp.asarray(params["kernel"], x.dtype), run.plain)
-        if not self.bias:
-            return y
-        return y + _spread(params["bias"], y)
-
-
-def _spread(by_channel: Array, like: Array) -> Array:
-    """Broadcast before the cast, so that the gradient is summed in the parameter's own type."""
-    return jnp.broadcast_to(by_channel, like.shape).astype(like.dtype)
+        kernel = jnp.asarray(params["kernel"], x.dtype)
+        return self.product(x, kernel, run.plain, bias=params.get("bias"), relu=relu)
 
 
 class Sliding:
@@ -165,8 +151,9 @@ class Conv(Linear, Sliding):
             )
         return self.size, self.size, shape[2] // self.groups, self.features
 
-    def product(self, x: Array, kernel: Array, plain: bool) -> Array:
-        return ops.conv(x, kernel, self.stride, self.padding(x.shape[1:]), self.groups, plain)
+    def product(self, x: Array, kernel: Array, plain: bool, **bias_and_relu: Any) -> Array:
+        padding = self.padding(x.shape[1:])
+        return ops.conv(x, kernel, self.stride, padding, self.groups, plain, **bias_and_relu)
 
 
 @dataclass(frozen=True)
@@ -179,8 +166,8 @@ class Dense(Linear):
     def kernel_shape(self, shape: Shape) -> Shape:
         return prod(shape), self.features
 
-    def product(self, x: Array, kernel: Array, plain: bool) -> Array:
-        return ops.dense(x.reshape(len(x), len(kernel)), kernel, plain)
+    def product(self, x: Array, kernel: Array, plain: bool, **bias_and_relu: Any) -> Array:
+        return ops.dense(x.reshape(len(x), len(kernel)), kernel, plain, **bias_and_relu)
 
 
 @dataclass(frozen=True)
@@ -199,8 +186,7 @@ class Scale(Trainable):
 
     def __call__(self, x: Array, run: Pass) -> Array:
         params = run.params(self, x)
-        y = x * _spread(params["scale"], x)
-        return y + _spread(params["bias"], y) if self.bias else y
+        return ops.affine(x, params["scale"], params.get("bias"), run.plain)
 
 
 class Normalization(Trainable):
@@ -220,12 +206,8 @@ class LayerNorm(Normalization):
     epsilon: float = 1e-6
 
     def __call__(self, x: Array, run: Pass) -> Array:
-        params, wide = run.params(self, x), ops.widened(x)
-        centred = wide - wide.mean(-1, keepdims=True)
-        unit = centred * lax.rsqrt((centred * centred).mean(-1, keepdims=True) + self.epsilon)
-        return (unit * _spread(params["scale"], unit) + _spread(params["bias"], unit)).astype(
-            x.dtype
-        )
+        params = run.params(self, x)
+        return ops.layer_norm(x, params["scale"], params["bias"], self.epsilon, run.plain)
 
 
 @dataclass(frozen=True)
@@ -236,16 +218,19 @@ class BatchNorm(Normalization):
     epsilon: float = 1e-5
 
     def __call__(self, x: Array, run: Pass) -> Array:
+        return ops.normalize(x, self.norm(x, run), run.plain)
+
+    def norm(self, x: Array, run: Pass) -> ops.Norm:
+        """In training it follows from x, and moves the running statistics."""
         params, channels = run.params(self, x), x.shape[-1]
         running = run.arrays(
             "batch_stats",
             self.name,
             lambda: {"mean": jnp.zeros(channels, "f4"), "var": jnp.ones(channels, "f4")},
         )
-        wide, mean, var = ops.widened(x), running["mean"], running["var"]
+        mean, var = running["mean"], running["var"]
         if run.train and any(self.lr_mult):  # a frozen layer keeps its statistics too
-            rows = wide.reshape(-1, channels)
-            mean, square, count = rows.mean(0), (rows * rows).mean(0), len(rows)
+            (mean, square), count = ops.moments(x, run.plain), prod(x.shape[:-1])
             if run.batch_axis:
                 mean, square = lax.pmean((mean, square), run.batch_axis)
                 count *= lax.axis_size(run.batch_axis)
@@ -256,9 +241,7 @@ class BatchNorm(Normalization):
                     lambda old, new: old + (1 - self.momentum) * (new - old), running, seen
                 )
                 run.module.put_variable("batch_stats", self.name, moved)
-        gain = params["scale"] * lax.rsqrt(var + self.epsilon)
-        mean, gain, bias = (lax.broadcast_to_rank(a, x.ndim) for a in (mean, gain, params["bias"]))
-        return ((wide - mean) * gain + bias).astype(x.dtype)
+        return ops.Norm(mean, params["scale"] * lax.rsqrt(var + self.epsilon), params["bias"])
 
 
 @dataclass(frozen=True)
@@ -272,8 +255,7 @@ class GELU(Layer):
     """The exact one, with the error function."""
 
     def __call__(self, x: Array, run: Pass) -> Array:
-        wide = ops.widened(x)
-        return (wide * (0.5 + 0.5 * lax.erf(wide * 0.5**0.5))).astype(x.dtype)
+        return ops.gelu(x, run.plain)
 
 
 @dataclass(frozen=True)
@@ -328,7 +310,7 @@ class SpatialLRN(Layer):
 
     def __call__(self, x: Array, run: Pass) -> Array:
         wide, rim = ops.widened(x), (self.size // 2, self.size // 2)
-        mean = ops.avg_pool(wide * wide, self.size, 1, (rim, rim))
+        mean = ops.avg_pool(wide * wide, self.size, 1, (rim, rim), run.plain)
         return (wide * (1 + self.alpha * mean) ** -self.beta).astype(x.dtype)
 
 
@@ -346,14 +328,17 @@ class Pool(Layer, Sliding):
 
 @dataclass(frozen=True)
 class MaxPool(Pool):
-    def __call__(self, x: Array, run: Pass) -> Array:
-        return ops.max_pool(x, self.size, self.stride, self.padding(x.shape[1:]), run.plain)
+    def __call__(
+        self, x: Array, run: Pass, after: BatchNorm | None = None, relu: bool = False
+    ) -> Array:
+        padding, norm = self.padding(x.shape[1:]), after.norm(x, run) if after else None
+        return ops.max_pool(x, self.size, self.stride, padding, run.plain, norm=norm, relu=relu)
 
 
 @dataclass(frozen=True)
 class AvgPool(Pool):
     def __call__(self, x: Array, run: Pass) -> Array:
-        return ops.avg_pool(x, self.size, self.stride, self.padding(x.shape[1:]))
+        return ops.avg_pool(x, self.size, self.stride, self.padding(x.shape[1:]), run.plain)
 
 
 @dataclass(frozen=True)

@@ -1,23 +1,19 @@
 """Whole tables of layers: running, walking and rewriting them, branches included."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial, reduce
-from itertools import pairwise, takewhile
-from math import prod
+from functools import reduce
+from itertools import takewhile
 from typing import Literal
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxconv import ops
 from jaxconv.errors import UserError
-from jaxconv.models import layers as rows
-from jaxconv.models.layers import GELU, BatchNorm, Layer, MaxPool, Pass, ReLU, Shape, Sigmoid, Tanh
+from jaxconv.models.fusion import fused
+from jaxconv.models.layers import GELU, BatchNorm, Layer, Pass, ReLU, Shape, Sigmoid, Tanh
 
 Table = tuple[Layer, ...]
-CACHED_VALUES = 1 << 20  # of one map, over a chunk's images
-VALUES_PER_WEIGHT = 32  # each chunk transforms the kernels again, which smaller maps do not repay
 _IN_PLACE = (BatchNorm, GELU, ReLU, Tanh, Sigmoid)
 
 
@@ -75,37 +71,9 @@ class Elementwise(Branches):
 
 
 def apply(table: Table, x: Array, run: Pass) -> Array:
-    order = list(table)
-    for i in range(len(order) - 1):
-        # The two commute, gradients included, and the pooled map is a quarter of the size.
-        if isinstance(order[i], ReLU) and isinstance(order[i + 1], MaxPool) and not run.plain:
-            order[i], order[i + 1] = order[i + 1], order[i]
-    if run.train or run.plain or not run.read_only:
-        return _in_turn(order, run, x)
-    # Examples are independent here, and the maps between two poolings need never be whole.
-    ends = [i for i, layer in enumerate(order, 1) if isinstance(layer, MaxPool)]
-    for start, end in pairwise([0, *ends]):
-        stage = tuple(order[start:end])
-        x = ops.few_at_a_time(partial(_in_turn, stage, run), _chunk_size(stage, x.shape[1:]), x)
-    return _in_turn(order[max(ends, default=0) :], run, x)
-
-
-def _in_turn(layers: Iterable[Layer], run: Pass, x: Array) -> Array:
-    for layer in layers:
-        x = layer(x, run)
+    for step in table if run.plain else fused(table):
+        x = step(x, run)
     return x
-
-
-def _chunk_size(stage: Table, shape: Shape) -> int:
-    """How many images go through these layers together."""
-    inputs = list(walk(stage, shape))
-    weights = sum(
-        sum(map(prod, layer.parameter_shapes(given).values()))
-        for layer, given in inputs
-        if isinstance(layer, rows.Trainable)
-    )
-    largest_map = max(prod(given) for _, given in inputs)
-    return max(CACHED_VALUES, VALUES_PER_WEIGHT * weights, largest_map) // largest_map
 
 
 def name_of(layer: Layer) -> str:

@@ -1,24 +1,29 @@
-"""Convolution, pooling, local response normalisation and the ReLU, on NHWC arrays.
+"""Convolution, pooling, normalisation and the ReLU, on NHWC arrays.
 
 Each operator has a plain definition (`plain=True`) and faster forms that give the same values and
 gradients. The form follows from the platform and the shapes.
 """
 
-from jaxconv.ops.activation import relu
-from jaxconv.ops.convolution import conv
-from jaxconv.ops.normalization import lrn
+from jaxconv.ops.activation import gelu, relu
+from jaxconv.ops.convolution import conv, dense
+from jaxconv.ops.normalization import Norm, affine, layer_norm, moments, normalize
 from jaxconv.ops.pooling import avg_pool, max_pool
-from jaxconv.ops.products import dense
-from jaxconv.ops.windows import Padding, few_at_a_time, widened
+from jaxconv.ops.response import lrn
+from jaxconv.ops.windows import Padding, widened
 
 __all__ = [
+    "Norm",
     "Padding",
+    "affine",
     "avg_pool",
     "conv",
     "dense",
-    "few_at_a_time",
+    "gelu",
+    "layer_norm",
     "lrn",
     "max_pool",
+    "moments",
+    "normalize",
     "relu",
     "widened",
 ]

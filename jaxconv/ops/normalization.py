@@ -1,70 +1,72 @@
-"""Local response normalisation across channels."""
+"""Layer norm, and what batch norm is made of: each channel's moments, gain and bias."""
 
-from functools import partial, reduce
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from jaxconv.ops.windows import materialized_on_cpu, widened
+from jaxconv.ops import platforms
+from jaxconv.ops.cpu import channels as kernels
+from jaxconv.ops.windows import spread, widened
 
 
-def lrn(
-    x: Array, size: int, scale: float, beta: float, k: float, groups: int = 1, plain: bool = False
-) -> Array:
-    """x / (k + scale * S) ** beta, with S the sum of x**2 over `size` neighbouring channels.
+class Norm(NamedTuple):
+    """(x - mean) * gain + bias, with one of each for a channel."""
 
-    The window is centred, and cut off at the ends of each of `groups` blocks of channels. `scale`
-    is the alpha of Krizhevsky, Sutskever and Hinton, and alpha / size of Caffe and PyTorch.
-    """
-    blocks = x.reshape(*x.shape[:-1], groups, x.shape[-1] // groups)
-    if x.size and not plain:
-        return _tuned(blocks, size, scale, beta, k).reshape(x.shape)
-    window = (1,) * x.ndim + (size,)
-    wide = widened(blocks)
-    total = lax.reduce_window(wide**2, 0.0, lax.add, window, (1,) * wide.ndim, "SAME")
-    return (wide / (k + scale * total) ** beta).astype(x.dtype).reshape(x.shape)
+    mean: Array
+    gain: Array
+    bias: Array
+
+    def gain_and_bias(self) -> tuple[Array, Array]:
+        return self.gain, self.bias - self.mean * self.gain
 
 
-def _band(x: Array, size: int) -> Array:
-    """The matrix that sums each channel's window."""
-    offset = np.subtract.outer(np.arange(x.shape[-1]), np.arange(x.shape[-1]))
-    return jnp.asarray((-((size - 1) // 2) <= offset) & (offset <= size // 2), x.dtype)
+def moments(x: Array, plain: bool = False) -> Array:
+    """(2, channels): the mean of x and that of its square, in at least float32."""
+
+    def definition(x: Array) -> Array:
+        rows = x.reshape(-1, x.shape[-1])
+        return jnp.stack([rows.mean(0), (rows * rows).mean(0)])
+
+    return platforms.choose(
+        widened(x), plain, definition=definition, cpu=lambda x: kernels.moments(definition, x)
+    )
 
 
-def _inverse_power(base: Array, beta: float) -> Array:
-    if beta != 0.75:
-        return base**-beta
-    root = lax.rsqrt(base)
-    return root * lax.sqrt(root)
+def normalize(x: Array, norm: Norm, plain: bool = False) -> Array:
+    def definition(x: Array) -> Array:
+        wide = widened(x)
+        mean, gain, bias = (spread(values, wide) for values in norm)
+        return ((wide - mean) * gain + bias).astype(x.dtype)
+
+    return platforms.choose(
+        x, plain, definition=definition, cpu=lambda x: kernels.affine(x, *norm.gain_and_bias())
+    )
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3, 4))
-def _tuned(x: Array, size: int, scale: float, beta: float, k: float) -> Array:
-    """With no gradient to follow, one fused pass over shifted channels beats the product."""
-    before = (size - 1) // 2
-    padded = materialized_on_cpu(jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(before, size // 2)]))
-    shifted = [widened(padded[..., i : i + x.shape[-1]]) for i in range(size)]
-    total = reduce(jnp.add, map(jnp.square, shifted))
-    y = shifted[before] * _inverse_power(k + scale * total, beta)
-    return materialized_on_cpu(y.astype(x.dtype))
+def affine(x: Array, gain: Array, bias: Array | None = None, plain: bool = False) -> Array:
+    """x * gain + bias, in the type of x."""
+
+    def definition(x: Array) -> Array:
+        y = x * spread(gain, x)
+        return y if bias is None else y + spread(bias, y)
+
+    def on_cpu(x: Array) -> Array:
+        return kernels.affine(x, gain, jnp.zeros_like(gain) if bias is None else bias)
+
+    return platforms.choose(x, plain, definition=definition, cpu=on_cpu)
 
 
-def _forward(
-    x: Array, size: int, scale: float, beta: float, k: float
-) -> tuple[Array, tuple[Array, Array]]:
-    total = (x * x) @ _band(x, size)
-    return x * _inverse_power(k + scale * total, beta), (x, total)
+def layer_norm(x: Array, gain: Array, bias: Array, epsilon: float, plain: bool = False) -> Array:
+    """Over the last axis."""
 
+    def definition(x: Array, gain: Array = gain, bias: Array = bias) -> Array:
+        wide = widened(x)
+        centred = wide - wide.mean(-1, keepdims=True)
+        unit = centred * lax.rsqrt((centred * centred).mean(-1, keepdims=True) + epsilon)
+        return affine(unit, gain, bias, plain=True).astype(x.dtype)
 
-def _backward(
-    size: int, scale: float, beta: float, k: float, saved: tuple[Array, Array], dy: Array
-) -> tuple[Array]:
-    x, total = saved
-    base = k + scale * total
-    direct = dy * _inverse_power(base, beta)
-    return (direct - 2 * scale * beta * x * ((direct * x / base) @ _band(x, size).T),)
+    def on_cpu(x: Array) -> Array:
+        return kernels.layer_norm(definition, x, gain, bias, epsilon)
 
-
-_tuned.defvjp(_forward, _backward)
+    return platforms.choose(x, plain, definition=definition, cpu=on_cpu)

@@ -1,12 +1,28 @@
 """Choosing an operator's form for the platform that it is compiled for."""
 
+import os
 from collections.abc import Callable
+from typing import Any
 
+import jax.numpy as jnp
 from jax import Array, lax
 
-Form = Callable[..., Array]
+Form = Callable[..., Any]
+_KERNEL_TYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 
 
-def by_platform(*arrays: Array, default: Form, **forms: Form) -> Array:
-    """`forms` are for `cpu` and `cuda`. All are traced, but only one is lowered."""
-    return lax.platform_dependent(*arrays, default=default, **forms)
+def choose(
+    x: Array, plain: bool, *, definition: Form, cpu: Form, cuda: Form | None = None
+) -> Array:
+    """One of these functions of x. The CPU's kernels compute in float32, so not in float64."""
+    if plain or not x.size:
+        return definition(x)  # type: ignore[no-any-return]
+    forms = {"cuda": cuda} if cuda else {}
+    if x.dtype in _KERNEL_TYPES and os.name == "posix":
+        forms["cpu"] = lambda x: cpu(x).astype(x.dtype)
+    return by_platform(x, default=definition, **forms)
+
+
+def by_platform(x: Array, default: Form, **forms: Form) -> Array:
+    """All are traced, but only one is lowered."""
+    return lax.platform_dependent(x, default=default, **forms)

@@ -7,36 +7,62 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxconv.ops import platforms
-from jaxconv.ops.windows import (
-    NO_PADDING,
-    Padding,
-    materialized_on_cpu,
-    pad_maps,
-    widened,
-    window_slices,
-)
+from jaxconv.ops import activation, platforms
+from jaxconv.ops.cpu import depthwise
+from jaxconv.ops.cpu import pooling as kernels
+from jaxconv.ops.normalization import Norm, normalize
+from jaxconv.ops.windows import NO_PADDING, Padding, output_size, pad_maps, widened, window_slices
 
 
 def max_pool(
-    x: Array, size: int, stride: int, padding: Padding = NO_PADDING, plain: bool = False
+    x: Array,
+    size: int,
+    stride: int,
+    padding: Padding = NO_PADDING,
+    plain: bool = False,
+    *,
+    norm: Norm | None = None,
+    relu: bool = False,
 ) -> Array:
-    """The maximum of each window. Padding never wins; the first maximum takes the gradient."""
+    """The maximum of each window. Padding never wins; the first maximum takes the gradient.
 
-    def definition(x: Array) -> Array:
+    A `norm` comes before it, and the `relu` after it.
+    """
+
+    def with_neighbours(pool: platforms.Form, x: Array) -> Array:
+        y = pool(normalize(x, norm, plain=True) if norm else x)
+        return activation.relu(y) if relu else y
+
+    def of_windows(x: Array) -> Array:
         return lax.reduce_window(x, -np.inf, lax.max, *_window(size, stride, padding))
 
     def of_slices(x: Array) -> Array:
         return _max_of_slices(x, x.shape[1:3], size, stride, padding)
 
-    if plain or not x.size:
+    def on_cpu(x: Array) -> Array:
+        line = norm.gain_and_bias() if norm else ()
+        return kernels.max_pool(of_windows, x, size, stride, padding, relu, *line)
+
+    definition, on_cuda = (partial(with_neighbours, pool) for pool in (of_windows, of_slices))
+    if min(output_size(x, (size, size), padding, stride)) < 1:
         return definition(x)
-    return platforms.by_platform(x, cpu=of_slices, cuda=of_slices, default=definition)
+    return platforms.choose(x, plain, definition=definition, cpu=on_cpu, cuda=on_cuda)
 
 
-def avg_pool(x: Array, size: int, stride: int, padding: Padding = NO_PADDING) -> Array:
+def avg_pool(
+    x: Array, size: int, stride: int, padding: Padding = NO_PADDING, plain: bool = False
+) -> Array:
     """Each window's sum over its `window_areas`."""
-    total = lax.reduce_window(widened(x), 0.0, lax.add, *_window(size, stride, padding))
+
+    def definition(x: Array) -> Array:
+        return lax.reduce_window(x, 0.0, lax.add, *_window(size, stride, padding))
+
+    def on_cpu(x: Array) -> Array:
+        ones = jnp.ones((size, size, 1, x.shape[3]), "f4")
+        return depthwise.conv(x, ones, None, stride, padding, relu=False)
+
+    overlap = size > stride and min(output_size(x, (size, size), padding, stride)) > 1
+    total = platforms.choose(widened(x), plain or not overlap, definition=definition, cpu=on_cpu)
     areas = window_areas(x.shape[1:], size, stride, padding)
     return (total / jnp.asarray(areas[None, :, :, None], total.dtype)).astype(x.dtype)
 
@@ -64,7 +90,7 @@ def _max_of_slices(x: Array, shape: tuple, size: int, stride: int, padding: Padd
     for axis in (1, 2):
         spare = x.shape[axis] - size
         slices = [lax.slice_in_dim(x, i, i + spare + 1, stride, axis) for i in range(size)]
-        x = materialized_on_cpu(reduce(jnp.maximum, slices))
+        x = reduce(jnp.maximum, slices)
     return x
 
 
@@ -98,7 +124,7 @@ def _backward(
     dx = dx.reshape(n, dx.shape[1] * stride, dx.shape[3] * stride, channels)
     (top, _), (left, _) = padding
     to_input = ((-top, top + shape[0] - dx.shape[1]), (-left, left + shape[1] - dx.shape[2]))
-    return (materialized_on_cpu(pad_maps(dx, to_input)),)
+    return (pad_maps(dx, to_input),)
 
 
 _max_of_slices.defvjp(_forward, _backward)

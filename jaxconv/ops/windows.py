@@ -1,15 +1,7 @@
-"""Padding, windows and chunks of images: what the tuned operators are built from."""
+"""Padding and windows: what the tuned operators are built from."""
 
-from collections.abc import Callable
-from typing import Any
-
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
-from jax.custom_batching import custom_vmap
-
-from jaxconv.ops import platforms
 
 Padding = tuple[tuple[int, int], tuple[int, int]]
 """((top, bottom), (left, right)). A negative amount crops."""
@@ -22,10 +14,8 @@ def pad_maps(x: Array, padding: Padding, value: float = 0) -> Array:
     return lax.pad(x, jnp.array(value, x.dtype), [(0, 0, 0), (*rows, 0), (*columns, 0), (0, 0, 0)])
 
 
-def output_size(x: Array, window: tuple[int, ...], padding: Padding) -> tuple[int, int]:
-    """At stride 1."""
-    rows, columns = (x.shape[1 + axis] + sum(padding[axis]) - window[axis] + 1 for axis in (0, 1))
-    return rows, columns
+def output_size(x: Array, window: tuple[int, ...], padding: Padding, stride: int = 1) -> list[int]:
+    return [(x.shape[1 + i] + sum(padding[i]) - window[i]) // stride + 1 for i in (0, 1)]
 
 
 def window_slices(x: Array, height: int, width: int, stride: int = 1) -> list[Array]:
@@ -43,49 +33,28 @@ def window_slices(x: Array, height: int, width: int, stride: int = 1) -> list[Ar
     ]
 
 
-def window_table(
-    maps: tuple[int, ...], window: tuple[int, ...], step: int, grid: tuple[int, ...], pad: Padding
-) -> np.ndarray:
-    """(place in window, window): the pixel's number in NHW order, or -1 in the padding."""
-    p, q, n, i, j = np.indices((*window, maps[0], *grid), np.int32, sparse=True)
-    row, column = i * step + p - pad[0][0], j * step + q - pad[1][0]
-    inside = (row >= 0) & (row < maps[1]) & (column >= 0) & (column < maps[2])
-    return np.where(inside, (n * maps[1] + row) * maps[2] + column, -1).reshape(np.prod(window), -1)
+def space_to_depth(
+    x: Array, kernel: Array, stride: int, padding: Padding, groups: int = 1
+) -> tuple[Array, Array]:
+    """Fold the stride into the channels: 11x11, stride 4 on 3 bands becomes 3x3 on 48."""
 
+    def fold(maps: Array, groups: int) -> Array:
+        n, h, w, c = maps.shape
+        blocks = maps.reshape(n, h // stride, stride, w // stride, stride, groups, c // groups)
+        return blocks.transpose(0, 1, 3, 5, 2, 4, 6).reshape(n, h // stride, w // stride, -1)
 
-def take(x: Array, table: np.ndarray) -> Array:
-    """The channel vectors that a table names. XLA gathers three times faster than it stacks."""
-    pixels = x.reshape(-1, x.shape[-1])
-    # Filling in the padding is a second pass. Where windows overlap, a zero pixel costs less.
-    if table.min() < 0 and table.size > 1.5 * len(pixels):
-        table = np.where(table < 0, len(pixels), table)
-        pixels = materialized(jnp.pad(pixels, [(0, 1), (0, 0)]))
-    mode = "fill" if table.min() < 0 else "promise_in_bounds"
-    return materialized(pixels.at[table].get(mode=mode, fill_value=0, wrap_negative_indices=False))
+    def whole_blocks(axis: int) -> tuple[int, int]:
+        (before, after), size, taps = padding[axis], x.shape[1 + axis], kernel.shape[axis]
+        blocks = (before + size + after - taps) // stride + -(-taps // stride)
+        return before, blocks * stride - before - size
 
-
-@jax.custom_jvp
-def materialized(x: Array) -> Array:
-    """`x`, computed once into memory.
-
-    XLA on CPU fuses a whole chain into each gather or window that reads it, and drops
-    `optimization_barrier` before it does. It cannot fuse into a loop, even this one, which runs
-    only if the first value is NaN and then sets it to NaN.
-    """
-    first = (0,) * x.ndim
-    return lax.while_loop(
-        lambda carry: carry[0],
-        lambda carry: (jnp.zeros_like(carry[0]), carry[1].at[first].set(jnp.nan)),
-        (jnp.isnan(x[first]), x),
-    )[1]
-
-
-materialized.defjvps(lambda tangent, *_: tangent)
-
-
-def materialized_on_cpu(x: Array) -> Array:
-    """On an accelerator, fusing is what makes a chain of slices fast."""
-    return platforms.by_platform(x, cpu=materialized, default=lambda x: x)
+    height, width, inputs, outputs = kernel.shape
+    filters = pad_maps(
+        kernel.reshape(1, height, width, -1), ((0, -height % stride), (0, -width % stride))
+    )
+    filters = fold(filters, 1)[0]
+    maps = fold(pad_maps(x, (whole_blocks(0), whole_blocks(1))), groups)
+    return maps, filters.reshape(*filters.shape[:2], stride * stride * inputs, outputs)
 
 
 def widened(x: Array) -> Array:
@@ -93,59 +62,6 @@ def widened(x: Array) -> Array:
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
-def zero_after(x: Array) -> Array:
-    """0, but not before `x` is there. XLA on CPU makes all that it can at the very start."""
-    return _unbatched_zero(jnp.isnan(x[(0,) * x.ndim])).astype(x.dtype)
-
-
-@custom_vmap
-def _unbatched_zero(flags: Array) -> Array:
-    """Under `vmap` too there is one for all examples, or each would get its own kernels."""
-    return 0.0 * flags.any()
-
-
-_unbatched_zero.def_vmap(lambda _size, _batched, flags: (_unbatched_zero(flags), False))
-
-
-def in_chunks(function: Callable[..., Any], size: int, *batches: Array) -> tuple[Any, Any]:
-    """Apply `function` to about `size` images at a time, which bounds its temporaries.
-
-    It gives (rows for these images, terms of a sum); either may be None.
-    """
-    count = -(-len(batches[0]) // max(size, 1))
-    if count <= 1:
-        return function(*map(materialized, batches))  # type: ignore[no-any-return]
-    total, size = len(batches[0]), -(-len(batches[0]) // count)
-    size = next((even for even in range(size, size // 2, -1) if total % even == 0), size)
-    count, zero = -(-total // size), zero_after(batches[-1])
-
-    def chunked(x: Array) -> Array:
-        filled = jnp.pad(x, [(0, -total % size)] + [(0, 0)] * (x.ndim - 1))
-        return filled.reshape(count, size, *x.shape[1:])
-
-    def add_chunk(i: Array, done: Any) -> tuple[Any, Any]:
-        rows, terms = function(*(x[i] for x in chunks))
-        stacked = jax.tree.map(
-            lambda stack, x: lax.dynamic_update_index_in_dim(stack, x, i, 0), done[0], rows
-        )
-        return stacked, jax.tree.map(jnp.add, done[1], terms)
-
-    chunks = [chunked(x) for x in batches]
-    rows, terms = jax.eval_shape(function, *(x[0] for x in chunks))
-    start = (
-        jax.tree.map(lambda x: jnp.full((count, *x.shape), zero, x.dtype), rows),
-        jax.tree.map(lambda x: jnp.full(x.shape, zero, x.dtype), terms),
-    )
-    rows, sums = lax.fori_loop(0, count, add_chunk, start)
-    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:total], rows), sums
-
-
-def few_at_a_time(function: Callable[[Array], Array], size: int, x: Array) -> Array:
-    """`function(x)`, if it treats each image alone: on CPU, about `size` images at a time."""
-
-    def on_cpu(x: Array) -> Array:
-        return in_chunks(lambda few: (function(few), None), size, x)[0]  # type: ignore[no-any-return]
-
-    if len(x) <= size:
-        return function(x)
-    return platforms.by_platform(x, cpu=on_cpu, default=function)
+def spread(by_channel: Array, like: Array) -> Array:
+    """Broadcast before the cast, so that the gradient is summed in the parameter's own type."""
+    return jnp.broadcast_to(by_channel, like.shape).astype(like.dtype)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import jax
 
-from jaxconv import allocator
 from jaxconv.console import note, progress
 from jaxconv.parallel import processes
 from jaxconv.planning.plan import Plan
@@ -31,7 +30,6 @@ class Loop:
 
     def run(self, state: TrainState) -> TrainState:
         plan, history, layout = self.plan, self.history, self.feed.layout
-        allocator.tune_for_training(layout.platform)
         self.feed.set_drops(history.drops)
         clock, waited_before = None, history.waited_seconds
         with (

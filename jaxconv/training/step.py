@@ -8,7 +8,6 @@ import jax
 import optax
 from jax import Array
 
-from jaxconv import allocator
 from jaxconv.errors import UserError, check_divides
 from jaxconv.models.calling import check_module
 from jaxconv.parallel.devices import default_precision
@@ -110,7 +109,6 @@ def _compiled(train_step: TrainStep, layout: Layout, accumulate: int, donate: bo
         check_divides(len(images), layout.shards, accumulate)
         if (structure := jax.tree.structure(state)) not in programs:
             programs[structure] = layout.compile_step(train_step, state, donate)
-            allocator.tune_for_training(layout.platform)
         if not layout.holds(state.step):
             state = layout.place(state)
         result = programs[structure](state, *layout.place_batch((images, labels)))

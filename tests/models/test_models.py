@@ -114,8 +114,7 @@ def test_tuned_model_equals_plain_model_under_transformations(model):
 
 
 @pytest.mark.parametrize("batch", [0, 5])
-def test_inference_in_chunks_equals_the_plain_model(batch, monkeypatch):
-    monkeypatch.setattr(table, "_chunk_size", lambda *_: 3)
+def test_inference_equals_the_plain_model(batch):
     images, model = jax.random.normal(KEY, (batch, 12, 12, 3)), tiny_net()
     variables = jax.tree.map(lambda x: x + 0.1, jax.jit(model.init)(KEY, jnp.ones((1, 12, 12, 3))))
 
@@ -129,22 +128,12 @@ def test_inference_in_chunks_equals_the_plain_model(batch, monkeypatch):
     jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-4), tuned, plain)
 
 
-def test_variables_are_not_made_inside_a_chunk(monkeypatch):
-    monkeypatch.setattr(table, "_chunk_size", lambda *_: 1)
-    images, model = jax.random.normal(KEY, (2, 12, 12, 3)), tiny_net()
-    variables = jax.jit(model.init)(KEY, images)
-    making = jax.jit(partial(model.apply, mutable="batch_stats"))
-    _, made = making({"params": variables["params"]}, images)
-    assert_close(made["batch_stats"], variables["batch_stats"])
-
-
-def test_vgg_inference_never_holds_a_whole_batch_of_its_first_maps():
-    model, images = VGG16().up_to("pool2"), jax.ShapeDtypeStruct((32, 224, 224, 3), "f4")
+def test_memory_of_inference_is_that_of_the_two_largest_maps():
+    model, images = VGG16(), jax.ShapeDtypeStruct((32, 224, 224, 3), "f4")
     traced = jax.jit(model.apply).trace(abstract_variables(model, 224), images)
     with jax.default_device(jax.devices("cpu")[0]):
         memory = traced.lower(lowering_platforms=("cpu",)).compile().memory_analysis()
-    assert memory.temp_size_in_bytes < 4 * 32 * 224 * 224 * 64
-    assert "stablehlo.while" not in traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert memory.temp_size_in_bytes < 2.1 * 4 * 32 * 224 * 224 * 64
 
 
 def test_plain_model_has_forward_mode():

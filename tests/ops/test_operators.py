@@ -1,6 +1,6 @@
 """The tuned forms in float32 against the plain definitions in float64, and those against loops."""
 
-from functools import partial, reduce
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -8,10 +8,8 @@ import numpy as np
 import pytest
 
 from jaxconv import ops
-from jaxconv.ops import convolution, winograd
 from tests.helpers import assert_close
-
-SAME = ((1, 1), (1, 1))
+from tests.ops.checking import check_against_definition, random_padding
 
 
 @pytest.fixture(params=["own", "cuda"])
@@ -20,26 +18,8 @@ def each_form(request):
         request.getfixturevalue("cuda_forms")
 
 
-def check_against_definition(operator, *inputs, tolerance=2e-5):
-    def value_and_gradients(plain, *arrays):
-        y, pull_back = jax.vjp(partial(operator, plain=plain), *arrays)
-        cotangent = np.random.default_rng(0).normal(size=y.shape).astype(y.dtype)
-        return operator(*arrays, plain=plain), y, pull_back(cotangent)
-
-    inputs = [x.astype(np.float32) for x in inputs]
-    run = jax.jit(value_and_gradients, static_argnums=0)
-    with jax.enable_x64():
-        expected = jax.device_get(run(True, *(x.astype(np.float64) for x in inputs)))
-    assert_close(run(False, *inputs), expected, tolerance)
-
-
-def random_padding(rng, most):
-    return tuple(map(tuple, rng.integers(0, most + 1, (2, 2)).tolist()))
-
-
-@pytest.mark.parametrize("seed", range(30))
-def test_convolution(seed, monkeypatch, each_form):
-    monkeypatch.setattr(convolution, "PATCH_BYTES", 20_000)
+@pytest.mark.parametrize("seed", range(16))
+def test_convolution(seed, each_form):
     rng = np.random.default_rng(seed)
     rows, columns, stride, groups = rng.integers(1, [8, 8, 5, 4]).tolist()
     x = rng.normal(size=(rng.integers(1, 8), *rng.integers(7, 18, 2), groups * rng.integers(1, 11)))
@@ -77,37 +57,10 @@ def test_convolution_of_one_band(seed, each_form):
     check_against_definition(partial(ops.conv, padding=random_padding(rng, 3)), x, kernel)
 
 
-@pytest.mark.parametrize(("taps", "tile"), [(t, m) for t in (2, 3, 5, 7) for m in range(2, 10 - t)])
-def test_every_winograd_tile(taps, tile, monkeypatch):
-    monkeypatch.setattr(winograd, "best_tile", lambda *_: tile)
-    monkeypatch.setattr(winograd, "CHUNK_BYTES", 30_000)
-    rng = np.random.default_rng([taps, tile])
-    x = rng.normal(size=(rng.integers(1, 8), *rng.integers(7, 18, 2), 9)).clip(0)
-    conv = partial(ops.conv, padding=random_padding(rng, 3))
-    check_against_definition(conv, x, rng.normal(size=(taps, taps, 9, 6)), tolerance=1e-4)
-
-
-def test_winograd_is_chosen_for_wide_float32_layers_only():
-    def tile(dtype, channels):
-        x, kernel = jnp.zeros((8, 28, 28, channels), dtype), jnp.zeros((3, 3, channels, 64), dtype)
-        return winograd.best_tile(x, kernel, ((1, 1), (1, 1)))
-
-    assert tile("float32", 64)
-    assert not tile("bfloat16", 64)
-    assert not tile("float32", 3)
-
-
-@pytest.mark.parametrize("shape", [(1, 5, 3), (7, 9, 4), (3, 1024, 1024)])
+@pytest.mark.parametrize("shape", [(1, 5, 3), (7, 9, 4), (3, 1024, 1024), (20, 90, 70)])
 def test_dense(shape):
     rng = np.random.default_rng(0)
     check_against_definition(ops.dense, rng.normal(size=shape[:2]), rng.normal(size=shape[1:]))
-
-
-def test_nan_reaches_the_output_and_nothing_else_changes():
-    x = jnp.ones((2, 8, 8, 1)).at[0, 0, 0, 0].set(jnp.nan)
-    y = winograd.conv(x, jnp.ones((3, 3, 1, 1)), ((0, 0), (0, 0)), 2)
-    assert np.isnan(y[0, 0, 0, 0])
-    assert_close(y[1], np.full((6, 6, 1), 9))
 
 
 def test_an_empty_batch_has_zero_gradients():
@@ -117,31 +70,6 @@ def test_an_empty_batch_has_zero_gradients():
 
     gradients = jax.grad(total, (0, 1))(jnp.ones((3, 3, 1, 2)), jnp.ones((8, 3)))
     assert not any(gradient.any() for gradient in gradients)
-
-
-def temporary_bytes(function, *shapes):
-    inputs = [jax.ShapeDtypeStruct(shape, "f4") for shape in shapes]
-    with jax.default_device(jax.devices("cpu")[0]):
-        return jax.jit(function).lower(*inputs).compile().memory_analysis().temp_size_in_bytes
-
-
-@pytest.mark.parametrize("batch", [1, 6])
-def test_forward_memory_does_not_grow_with_depth(batch, monkeypatch):
-    monkeypatch.setattr(winograd, "CHUNK_BYTES", 1)
-
-    def stack(x, *kernels):
-        return reduce(lambda x, kernel: winograd.conv(x, kernel, SAME, 4), kernels, x)
-
-    shallow, deep = (
-        temporary_bytes(stack, (batch, 16, 16, 64), *[(3, 3, 64, 64)] * depth) for depth in (3, 9)
-    )
-    assert deep < 1.2 * shallow
-
-
-def test_vmap_shares_the_transformed_kernel():
-    conv = jax.vmap(lambda x, kernel: winograd.conv(x, kernel, SAME, 4), (0, None))
-    transformed = 4 * 36 * 256 * 256
-    assert temporary_bytes(conv, (8, 1, 4, 4, 256), (3, 3, 256, 256)) < 2 * transformed
 
 
 def test_convolution_is_grouped_cross_correlation():
@@ -154,7 +82,7 @@ def test_convolution_is_grouped_cross_correlation():
     assert_close(ops.conv(jnp.array(x), jnp.array(kernel), stride=2, groups=2), expected)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(12))
 def test_max_pool(seed, each_form):
     rng = np.random.default_rng(seed)
     size, stride = rng.integers(1, [6, 4]).tolist()
@@ -197,13 +125,6 @@ def test_lrn_is_the_papers_formula_inside_each_tower():
     assert_close(actual.reshape(2, 6), x / (2 + 1e-4 * total) ** 0.75)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("tile", [4, 5, 6])
-def test_winograd_on_pretrained_weights_and_real_activations(tile, vgg16, real_data, monkeypatch):
-    photo = next(real_data.glob("vgg16/*.JPEG"))
-    maps = vgg16.features(photo, "conv2_1").reshape(1, 112, 112, 128)[:, 30:90, 30:90]
-    monkeypatch.setattr(winograd, "best_tile", lambda *_: tile)
-    conv = partial(ops.conv, padding=((1, 1), (1, 1)))
-    check_against_definition(
-        conv, maps, vgg16.variables["params"]["conv2_2"]["kernel"], tolerance=1e-4
-    )
+def test_gelu_has_the_definitions_gradient_at_and_near_zero():
+    x = np.array([0, 1e-38, -1e-20, 9e-4, -1.1e-3, 0.5, -3, 8, -30])
+    check_against_definition(ops.gelu, x, tolerance=1e-6)

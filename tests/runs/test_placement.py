@@ -13,7 +13,7 @@ import tifffile
 
 import jaxconv
 from experiments import ksh_imagenet
-from jaxconv import TrainConfig, allocator, console, resources
+from jaxconv import TrainConfig, console, resources
 from jaxconv.data import images as images_module
 from jaxconv.data import open_dataset
 from jaxconv.data.cache import MemoryTier
@@ -241,15 +241,8 @@ def test_validation_evaluate_and_predict_agree_in_the_precision_of_training(
     assert next(rows) != next(rows) == command("predict", run, photos / "val")
 
 
-def test_a_cpu_scores_in_float32_and_only_its_training_tunes_the_allocator(
-    on_cpu, monkeypatch, tmp_path, command
-):
-    calls = []
-    monkeypatch.setattr(allocator, "keep_freed_memory", lambda: calls.append(1))
+def test_a_cpu_scores_in_float32(on_cpu, tmp_path, command):
     np.savez(data := tmp_path / "a.npz", x=blobs()[0], y=blobs()[1])
-    command("check", data)
-    allocator.tune_for_training("gpu")
-    assert not calls
     command(
         "train",
         data,
@@ -257,7 +250,6 @@ def test_a_cpu_scores_in_float32_and_only_its_training_tunes_the_allocator(
         tmp_path / "run",
         *["--steps", "2", "--blocks", "1", "--precision", "bfloat16"],
     )
-    assert calls
     classifier = jaxconv.load(tmp_path / "run")
     assert (classifier.trained_in, classifier.scoring_precision) == ("bfloat16", "float32")
 

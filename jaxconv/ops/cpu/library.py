@@ -1,0 +1,75 @@
+"""Compiling a kernel once, keeping its machine code, and registering it with XLA.
+
+Numba's own cache is not used: importing Numba takes longer than a prediction, and that cache does
+not notice a change in another file.
+"""
+
+import ctypes
+import hashlib
+import os
+import threading
+from contextlib import suppress
+from functools import cache
+from importlib import import_module
+from importlib.metadata import version
+from pathlib import Path
+
+import jax
+from filelock import FileLock
+from llvmlite import binding as llvm
+
+from jaxconv.files import cache_folder, replacing
+from jaxconv.ops.cpu import target
+
+HANDLER = "jaxconv_handler"
+FFI_HEADER = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h")
+_DIGEST_BYTES = 32
+_engines: dict[str, llvm.ExecutionEngine] = {}  # each owns the memory that its code is in
+_lock = threading.Lock()
+
+
+def register(kernel: str) -> None:
+    """`kernel` is jaxconv.MODULE.FUNCTION, for a function in `kernels`."""
+    with _lock:
+        if kernel in _engines:
+            return
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target.machine())
+        engine.add_object_file(llvm.ObjectFileRef.from_data(_machine_code(kernel)))
+        engine.finalize_object()
+        handler = ctypes.c_void_p(engine.get_function_address(HANDLER))
+        jax.ffi.register_ffi_target(kernel, jax.ffi.pycapsule(handler), platform="cpu")
+        _engines[kernel] = engine
+
+
+def _machine_code(kernel: str) -> bytes:
+    """A stored copy begins with its digest, since damaged code would crash the process."""
+    path, code = cache_folder() / "kernels" / _fingerprint() / kernel, b""
+    with suppress(OSError):
+        stored = path.read_bytes()
+        if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
+            return stored[_DIGEST_BYTES:]
+    code = _compiled(kernel)
+    with suppress(OSError):  # without a cache, each process compiles
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_name("lock")), replacing(path) as partial:
+            partial.write_bytes(hashlib.sha256(code).digest() + code)
+    return code
+
+
+def _compiled(kernel: str) -> bytes:
+    from jaxconv.ops.cpu.kernels import handler
+
+    _, module, name = kernel.split(".")
+    function = getattr(import_module(f"{__package__}.kernels.{module}"), name)
+    return bytes(target.machine().emit_object(handler.module_of(function)))
+
+
+@cache
+def _fingerprint() -> str:
+    """Of all that the machine code depends on."""
+    here = Path(__file__).parent
+    files = [*sorted(here.glob("kernels/*.py")), here / "plans.py", FFI_HEADER]
+    options = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
+    facts = [version("numba"), llvm.get_process_triple(), target.NAME, target.FEATURES]
+    text = repr([facts, target.LANES, target.REGISTERS, options]).encode()
+    return hashlib.sha256(text + b"".join(map(Path.read_bytes, files))).hexdigest()[:16]
