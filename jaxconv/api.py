@@ -25,8 +25,8 @@ from jaxconv.evaluation import scoring
 from jaxconv.evaluation.metrics import Evaluation, balance_of
 from jaxconv.files import as_json, check_unused, local_path, read_json
 from jaxconv.models import ConvNet
-from jaxconv.models.calling import Variables, check_module
-from jaxconv.models.description import describe, has_own_code
+from jaxconv.models.calling import Variables, check_module, has_own_code
+from jaxconv.models.description import describe
 from jaxconv.outputs import Outputs, check_outside
 from jaxconv.parallel import processes
 from jaxconv.parallel.devices import find_devices

@@ -26,7 +26,13 @@ from jaxconv.data.screening import Findings, ScreeningLoader, note_unsuited_size
 from jaxconv.errors import UserError, reading
 from jaxconv.files import as_json, local_path, read_json, replacing
 from jaxconv.models import ConvNet, description, table
-from jaxconv.models.calling import Variables, abstract_variables, check_shapes, check_width
+from jaxconv.models.calling import (
+    Variables,
+    abstract_variables,
+    check_shapes,
+    check_width,
+    has_own_code,
+)
 from jaxconv.outputs import Outputs
 from jaxconv.parallel.devices import default_precision, scoring_precision
 from jaxconv.parallel.layout import Layout, to_host
@@ -250,7 +256,7 @@ class Classifier:
             "numbered": self.numbered,
         }
         shape = self.preprocessing.input_shape
-        if description.has_own_code(self.model) and self._has_all_variables():
+        if has_own_code(self.model) and self._has_all_variables():
             facts["sample_outputs"] = description.sample_outputs(self.model, self.variables, shape)
         return {
             DESCRIPTION: as_json(facts).encode,

@@ -1,5 +1,7 @@
 """Process-wide settings that a command may make and a library may not."""
 
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -14,6 +16,9 @@ def tune_process() -> None:
 
     Call it before JAX opens its devices. The commands do.
     """
+    # Importing and tracing make many objects and little garbage, and at the end none need be found.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     import absl.logging  # noqa: F401 (it must make its own logger)
     import jax
 

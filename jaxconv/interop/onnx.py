@@ -14,9 +14,8 @@ from jaxconv.errors import UserError, needs_extra
 from jaxconv.files import local_path
 from jaxconv.models import ConvNet
 from jaxconv.models import layers as rows
-from jaxconv.models.description import is_built_in
 from jaxconv.models.layers import Layer, Shape
-from jaxconv.models.table import Branches, Elementwise, Table
+from jaxconv.models.table import Branches, Elementwise, Table, is_built_in
 from jaxconv.ops.pooling import window_areas
 from jaxconv.outputs import Outputs
 

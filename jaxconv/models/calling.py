@@ -12,7 +12,9 @@ from jax import Array
 
 from jaxconv import ops
 from jaxconv.errors import UserError
+from jaxconv.models import table
 from jaxconv.models.convnet import ConvNet
+from jaxconv.models.layers import Trainable
 
 Variables = dict[str, Any]
 
@@ -39,6 +41,11 @@ def check_module(model: object) -> None:
             f"{type(model).__name__} cannot be called with images alone ({error}). Its mode must "
             f"be called one of {', '.join(_TRUE_IN_TRAINING + _FALSE_IN_TRAINING)}"
         ) from None
+
+
+def has_own_code(model: nn.Module) -> bool:
+    layers = table.flatten(model.layers) if isinstance(model, ConvNet) else [model]
+    return not all(map(table.is_built_in, layers))
 
 
 def _mode_of(model: nn.Module, train: bool) -> tuple[nn.Module, dict[str, Any]]:
@@ -70,7 +77,18 @@ def initial_variables(model: nn.Module, key: Array, shape: tuple[int, ...]) -> V
 
 
 def abstract_variables(model: nn.Module, shape: tuple[int, ...]) -> Variables:
-    return jax.eval_shape(lambda: initial_variables(model, jax.random.key(0), shape))
+    """Built-in layers state their shapes, which is far quicker than tracing their initialisers."""
+    if type(model) is not ConvNet or has_own_code(model):
+        return jax.eval_shape(lambda: initial_variables(model, jax.random.key(0), shape))
+    table.check_input(model.layers, shape)
+    shapes = {
+        (collection, layer.name, name): jax.ShapeDtypeStruct(size, jnp.float32)
+        for layer, given in table.walk(model.layers, shape)
+        if isinstance(layer, Trainable)
+        for collection, arrays in layer.variable_shapes(given).items()
+        for name, size in arrays.items()
+    }
+    return unflatten_dict(dict(sorted(shapes.items())))  # type: ignore[no-any-return]
 
 
 def check_shapes(found: Variables, expected: Variables, source: object, whole: bool = True) -> None:

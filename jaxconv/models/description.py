@@ -9,16 +9,12 @@ import jax
 import numpy as np
 
 from jaxconv.errors import UserError
-from jaxconv.models import layers, table
+from jaxconv.models import layers
 from jaxconv.models.calling import Variables, apply_in_evaluation
 from jaxconv.models.convnet import ConvNet
 from jaxconv.models.layers import Layer
+from jaxconv.models.table import BUILT_IN, is_built_in
 
-_BUILT_IN: dict[str, Any] = {
-    "Branches": table.Branches,
-    "Elementwise": table.Elementwise,
-    **{name: kind for name, kind in vars(layers).items() if is_dataclass(kind)},
-}
 _CHECKED_OUTPUTS = 16
 _OUTPUT_TOLERANCE = 0.05  # of the largest: a module may compute in bfloat16, on other hardware
 
@@ -43,14 +39,6 @@ def rebuild(description: dict[str, Any], source: object) -> ConvNet:
             f"{source} holds weights for {what}. Its code is not stored, so open it in Python "
             "with jaxconv.load(path, model=your_model)"
         ) from None
-
-
-def is_built_in(value: object) -> bool:
-    return _BUILT_IN.get(type(value).__name__) is type(value)
-
-
-def has_own_code(model: nn.Module) -> bool:
-    return not isinstance(model, ConvNet) or not all(map(is_built_in, table.flatten(model.layers)))
 
 
 def to_json(value: Any) -> Any:
@@ -79,8 +67,8 @@ def from_json(value: Any) -> Any:
         raise _NeedsCode(f"a layer that holds your own {value['code']}")
     name = value["type"]
     # Nothing is imported here, so that opening a model never runs code that it names.
-    own = {kind.__name__: kind for kind in layers.DEFINED if kind not in _BUILT_IN.values()}
-    if not (kind := (own if value.get("own") else own | _BUILT_IN).get(name)):
+    own = {kind.__name__: kind for kind in layers.DEFINED if kind not in BUILT_IN.values()}
+    if not (kind := (own if value.get("own") else own | BUILT_IN).get(name)):
         raise _NeedsCode(f"your own layer {name}, which has not been imported")
     return kind(**{k: from_json(item) for k, item in value.items() if k not in ("type", "own")})
 

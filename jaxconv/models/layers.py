@@ -81,6 +81,10 @@ class Trainable(Layer):
     def initial(self, key: Array, shapes: dict[str, Shape]) -> Arrays:
         raise NotImplementedError
 
+    def variable_shapes(self, shape: Shape) -> dict[str, dict[str, Shape]]:
+        """By collection."""
+        return {"params": self.parameter_shapes(shape)}
+
 
 @dataclass(frozen=True)
 class Linear(Trainable):
@@ -216,6 +220,10 @@ class BatchNorm(Normalization):
 
     momentum: float = 0.9
     epsilon: float = 1e-5
+
+    def variable_shapes(self, shape: Shape) -> dict[str, dict[str, Shape]]:
+        statistics = dict.fromkeys(("mean", "var"), shape[-1:])
+        return super().variable_shapes(shape) | {"batch_stats": statistics}
 
     def __call__(self, x: Array, run: Pass) -> Array:
         return ops.normalize(x, self.norm(x, run), run.plain)

@@ -1,15 +1,16 @@
 """Whole tables of layers: running, walking and rewriting them, branches included."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, is_dataclass, replace
 from functools import reduce
 from itertools import takewhile
-from typing import Literal
+from typing import Any, Literal
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxconv.errors import UserError
+from jaxconv.models import layers
 from jaxconv.models.fusion import fused
 from jaxconv.models.layers import GELU, BatchNorm, Layer, Pass, ReLU, Shape, Sigmoid, Tanh
 
@@ -68,6 +69,17 @@ class Elementwise(Branches):
         if self.coefficients:
             outputs = [c * y for c, y in zip(self.coefficients, outputs, strict=True)]
         return reduce(getattr(jnp, self.operation), outputs)
+
+
+BUILT_IN: dict[str, Any] = {
+    "Branches": Branches,
+    "Elementwise": Elementwise,
+    **{name: kind for name, kind in vars(layers).items() if is_dataclass(kind)},
+}
+
+
+def is_built_in(value: object) -> bool:
+    return BUILT_IN.get(type(value).__name__) is type(value)
 
 
 def apply(table: Table, x: Array, run: Pass) -> Array:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -24,5 +25,9 @@ def choose(
 
 
 def by_platform(x: Array, default: Form, **forms: Form) -> Array:
-    """All are traced, but only one is lowered."""
-    return lax.platform_dependent(x, default=default, **forms)
+    """Only one is lowered. All are traced, unless a `shard_map` or `pmap` says where it runs."""
+    platform = getattr(jax.sharding.get_abstract_mesh().abstract_device, "platform", None)
+    if platform == "cpu":
+        return forms.get("cpu", default)(x)  # type: ignore[no-any-return]
+    possible = {name: form for name, form in forms.items() if not (platform and name == "cpu")}
+    return lax.platform_dependent(x, default=default, **possible)

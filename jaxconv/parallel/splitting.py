@@ -6,7 +6,6 @@ from math import gcd
 from jax import Array, lax
 
 from jaxconv.errors import UserError
-from jaxconv.models.description import is_built_in
 from jaxconv.models.layers import (
     LRN,
     Conv,
@@ -23,7 +22,7 @@ from jaxconv.models.layers import (
     Tanh,
     Trainable,
 )
-from jaxconv.models.table import Branches, Table, flatten, name_of
+from jaxconv.models.table import Branches, Table, flatten, is_built_in, name_of
 
 DATA, TOWER = "data", "tower"
 

@@ -22,8 +22,8 @@ from jaxconv.models.calling import (
     check_width,
     has_mode,
 )
-from jaxconv.models.description import is_built_in
 from jaxconv.models.layers import Dropout, Layer, Shape, Trainable
+from jaxconv.models.table import is_built_in
 from jaxconv.parallel.layout import Tree
 from jaxconv.planning import transfer
 from jaxconv.planning.choices import Choices

@@ -21,6 +21,7 @@ from jaxconv import training
 from jaxconv.console import note
 from jaxconv.data.examples import Examples
 from jaxconv.models import ConvNet, description
+from jaxconv.models.calling import has_own_code
 from jaxconv.planning.plan import Plan
 from jaxconv.runs.callbacks import Callback, with_state
 from jaxconv.runs.storage import by_name
@@ -51,7 +52,7 @@ def of_own_code(
     """A user's code is known by the program that it traces to, so comments and names may change."""
     model, shape, code = plan.network.model, plan.preprocessing.input_shape, dict[str, Any]()
     labels = ShapeDtypeStruct((2,), np.int32)
-    if description.has_own_code(model):
+    if has_own_code(model):
 
         def first_step(key: Array, images: Array, labels: Array) -> Any:
             state = training.init_state(model, optax.identity(), key, shape)

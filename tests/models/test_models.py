@@ -22,6 +22,8 @@ from jaxconv.models import (
     ResNet18,
     ResNet34,
     ResNet50,
+    by_name,
+    calling,
     table,
 )
 from jaxconv.models.description import from_json, to_json
@@ -161,3 +163,10 @@ def test_full_size_logits_equal_caffes(name, model, real_data):
     images = (random.standard_normal((2, 3, 227, 227)) * 60).transpose(0, 2, 3, 1)
     expected = np.load(real_data / "caffe/full_size/logits.npz")[name]
     assert_close(jax.jit(model.apply)({"params": params}, images), expected, 1e-4)
+
+
+@pytest.mark.parametrize("name", ["smallcnn", "googlenet", "convnext_tiny"])
+def test_the_shapes_that_layers_state_are_those_of_init(name):
+    model = by_name(name, width=1 / 8)
+    traced = jax.eval_shape(model.init, KEY, jnp.ones((1, 224, 224, 3)))
+    assert calling.abstract_variables(model, (224, 224, 3)) == traced

@@ -13,9 +13,8 @@ from benchmarks.workloads import Case, sgd
 @cache
 def lowered(model, platform="cuda"):
     (model, shape), tx = Case(model, 8).network(), sgd()
-    layout = jaxconv.Layout.create("data", model, jax.devices("cpu")[:1])
     state = jax.eval_shape(lambda: jaxconv.init_state(model, tx, jax.random.key(0), shape))
-    step = jaxconv.make_train_step(model, tx, layout=layout, precision="bfloat16")
+    step = jaxconv.make_train_step(model, tx, precision="bfloat16")
     batch = jax.ShapeDtypeStruct((8, *shape), "f4"), jax.ShapeDtypeStruct((8,), "i4")
     traced = jax.jit(step).trace(state, *batch)
     return traced.lower(lowering_platforms=(platform,)).as_text()
