@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image, ImageOps
+from torch import nn
 
 from benchmarks.peer import Network
 
@@ -33,6 +34,10 @@ def train(data: str, rows: list, epochs: int, batch: int, lr: float, out: str) -
     (x, y), (val_x, val_y) = (read(Path(data, split), rows[0][1][0]) for split in ("train", "val"))
     std, mean = torch.std_mean(x[:: -(-len(x) // 256)].float(), (0, 2, 3), keepdim=True)
     model = Network(rows).to(memory_format=torch.channels_last)
+    *hidden, head = (x for x in model.modules() if isinstance(x, nn.Conv2d | nn.Linear))
+    for layer in hidden:
+        nn.init.kaiming_normal_(layer.weight)
+    nn.init.normal_(head.weight, std=0.01)
     optimizer = torch.optim.Adam(model.parameters(), lr, weight_decay=1e-5, fused=True)
     steps = epochs * (len(x) // batch)
     rise = max(steps // 20, 1)
@@ -46,7 +51,7 @@ def train(data: str, rows: list, epochs: int, batch: int, lr: float, out: str) -
             images = torch.where(torch.rand(batch, 1, 1, 1) < 0.5, images.flip(3), images)
             logits = model(images.contiguous(memory_format=torch.channels_last))[0]
             optimizer.zero_grad()
-            torch.nn.functional.cross_entropy(logits, y[chosen]).backward()
+            nn.functional.cross_entropy(logits, y[chosen]).backward()
             optimizer.step()
             schedule.step()
         with torch.inference_mode():

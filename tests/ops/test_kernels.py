@@ -189,7 +189,7 @@ def test_a_program_for_a_gpu_compiles_no_kernel(variables, monkeypatch):
     assert "jaxconv." not in traced.lower(lowering_platforms=("cuda",)).as_text()
     assert not registered
     traced.lower(lowering_platforms=("cpu",))
-    assert len(set(registered)) == 10
+    assert len(set(registered)) == 11
 
 
 def test_a_kernel_needs_nothing_but_the_c_library():

@@ -20,6 +20,16 @@ def _by_pixels(plan: Pixels, rows_of_scratch: int) -> Work:
     return Work(-(-plan.pixels // pixels), scratch, threads(), pixels)
 
 
+def add_parts(parts: Array) -> Array:
+    """`parts.sum(0)`, in a fixed order, and several times as fast as XLA."""
+    plan = Pixels(len(parts), parts.size // len(parts))
+    columns = SPARE * min(-(-TASK_FLOATS // (SPARE * len(parts))), 256)
+    work = Work(-(-plan.channels // columns), columns, threads(), outputs=columns)
+    if len(parts) == 1:
+        return parts[0]
+    return launch("sums.add_parts", [parts], [parts.shape[1:]], plan, work)[0]
+
+
 def sums(a: Array, b: Array, gate: Array | None = None) -> tuple[Array, Array, Array]:
     """a, zeroed where `gate` is not above 0; and each channel's sums of that, and of it times b."""
     plan = Pixels(a.size // a.shape[-1], a.shape[-1], gate is not None)
@@ -27,7 +37,7 @@ def sums(a: Array, b: Array, gate: Array | None = None) -> tuple[Array, Array, A
     chex.assert_equal_shape(inputs)
     outputs = UNUSED if gate is None else a.shape, (work.tasks, 2, plan.channels)
     gated, parts = launch("sums.channel_sums", inputs, outputs, plan, work)
-    plain, weighted = parts.sum(0)
+    plain, weighted = add_parts(parts)
     return a if gate is None else gated, plain, weighted
 
 
@@ -44,7 +54,7 @@ def layer_norm(
     def backward(_: None, dy: Array, x: Array, gain: Array, bias: Array) -> tuple[Array, ...]:
         outputs = x.shape, (work.tasks, 2, plan.channels)
         dx, parts = launch("layer_norm.gradients", [x, gain, dy, small], outputs, plan, work)
-        return dx, *parts.sum(0)
+        return dx, *add_parts(parts)
 
     return differentiable(definition, forward, backward, x, gain, bias)
 

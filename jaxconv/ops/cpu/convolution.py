@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxconv.ops.cpu import blocking, linear
 from jaxconv.ops.cpu.calls import launch, threads
+from jaxconv.ops.cpu.channels import add_parts
 from jaxconv.ops.windows import (
     NO_PADDING,
     Padding,
@@ -64,4 +65,4 @@ def _gradients(padding: Padding, x: Array, kernel: Array, dy: Array) -> tuple[Ar
         return dx, reduce(jnp.add, products)[None, None]
     plan, work = blocking.choose(x.shape, kernel.shape, dy.shape, padding, True, threads())
     shape = plan.parts, *kernel.shape
-    return dx, launch("convolution.kernel_gradient", [x, dy], [shape], plan, work)[0].sum(0)
+    return dx, add_parts(*launch("convolution.kernel_gradient", [x, dy], [shape], plan, work))

@@ -7,6 +7,7 @@ from jax import Array, lax
 
 from jaxconv.ops.cpu import linear
 from jaxconv.ops.cpu.calls import launch, threads
+from jaxconv.ops.cpu.channels import add_parts
 from jaxconv.ops.cpu.plans import (
     DEPTHWISE_CHANNELS,
     STRIP,
@@ -29,7 +30,9 @@ def conv(
         (parts,) = launch("depthwise.kernel_gradient", [x, dy], [(runs, *kernel.shape)], plan, work)
         dy = lax.pad(dy, jnp.float32(0), [(0, 0, 0), *[(0, 0, stride - 1)] * 2, (0, 0, 0)])
         back = linear.padding_of_input_gradient(x, kernel, dy, padding)
-        return _convolve(dy, kernel[::-1, ::-1], jnp.zeros(x.shape[3], "f4"), 1, back), parts.sum(0)
+        return _convolve(dy, kernel[::-1, ::-1], jnp.zeros(x.shape[3], "f4"), 1, back), add_parts(
+            parts
+        )
 
     convolve = partial(_convolve, stride=stride, padding=padding, relu=relu)
     return linear.layer(x, kernel, bias, stride, padding, relu, convolve, gradients)

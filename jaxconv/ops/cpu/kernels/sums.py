@@ -45,3 +45,25 @@ def channel_sums(
     for c in range(0, channels, LANES):
         store_up_to(sums + (2 * task * channels + c), channels - c, load(plain + c))
         store_up_to(sums + ((2 * task + 1) * channels + c), channels - c, load(weighted + c))
+
+
+@compiled
+def add_parts(
+    task: int,
+    previous: int,
+    scratch: Pointer,
+    parts: Pointer,
+    total: Pointer,
+    plan: Pixels,
+    work: Work,
+) -> None:
+    """The sum of all rows, in order, for a block of columns."""
+    first = task * work.outputs
+    columns = min(work.outputs, plan.channels - first)
+    clear(scratch, columns)
+    for row in range(plan.pixels):
+        for c in range(0, columns, LANES):
+            part = load_up_to(parts + (row * plan.channels + first + c), columns - c)
+            store(scratch + c, load(scratch + c) + part)
+    for c in range(0, columns, LANES):
+        store_up_to(total + (first + c), columns - c, load(scratch + c))

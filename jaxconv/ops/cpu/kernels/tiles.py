@@ -1,7 +1,14 @@
 """Between an array's tiles and the rows of the matrices that a convolution multiplies."""
 
 from jaxconv.ops.cpu.kernels.vectors import Pointer, Vector, compiled, inlined, load, store
-from jaxconv.ops.cpu.kernels.windows import gather, place_after, place_of, scatter
+from jaxconv.ops.cpu.kernels.windows import (
+    corner,
+    gather,
+    is_inside,
+    place_after,
+    place_of,
+    scatter,
+)
 from jaxconv.ops.cpu.kernels.winograd import transform
 from jaxconv.ops.cpu.plans import SPARE, Tiles
 from jaxconv.ops.cpu.target import LANES
@@ -41,14 +48,26 @@ def read_tiles(
     is_patch = side == 1 and not is_pixel and tiles.step == 1
     while count:
         run = min(count, tiles.across - column) if side == 1 else 1
-        if side > 1 or is_patch:
-            target, apart = room, channels if is_patch else packed
+        source, step, down = room, packed, tiles.columns * packed
+        if side > 1 and channels == packed and is_inside(tiles, row, column):
+            source, step, down = (
+                corner(array, tiles, image, row, column),
+                tiles.pixel_stride,
+                tiles.row_stride,
+            )
         else:
-            target, apart = matrix, pitch if is_pixel else plane
-        gather(array, tiles, image, row, column, tiles.columns + run - 1, channels, target, apart)
+            if side > 1 or is_patch:
+                target, apart = room, channels if is_patch else packed
+            else:
+                target, apart = matrix, pitch if is_pixel else plane
+            gather(
+                array, tiles, image, row, column, tiles.columns + run - 1, channels, target, apart
+            )
         if side > 1:
             number = tiles.transform
-            transform(number, room, tiles.rows, packed, between, matrix, side, plane, channels)
+            transform(
+                number, source, tiles.rows, step, down, between, matrix, side, plane, channels
+            )
         elif is_patch:
             _overlapping(room, tiles, run, channels, matrix, pitch)
         image, row, column = place_after(tiles, image, row, column + run)
@@ -79,7 +98,18 @@ def write_tiles(
         source, apart = matrix, pitch if tiles.rows * tiles.columns == 1 else plane
         if side > 1:
             number, source, apart = tiles.transform, room, packed
-            transform(number, matrix, side, plane, between, room, tiles.rows, packed, channels)
+            transform(
+                number,
+                matrix,
+                side,
+                plane,
+                side * plane,
+                between,
+                room,
+                tiles.rows,
+                packed,
+                channels,
+            )
         columns = tiles.columns + run - 1
         scatter(array, tiles, image, row, column, columns, channels, source, apart, bias, floor)
         image, row, column = place_after(tiles, image, row, column + run)

@@ -30,6 +30,20 @@ def place_after(tiles: Tiles, image: int, row: int, column: int) -> tuple[int, i
 
 
 @inlined
+def corner(array: Pointer, tiles: Tiles, image: int, row: int, column: int) -> Pointer:
+    """A tile's first pixel, which may lie outside the image."""
+    top, left = row * tiles.step - tiles.top, column * tiles.step - tiles.left
+    offset = image * tiles.image_stride + top * tiles.row_stride + left * tiles.pixel_stride
+    return array + (tiles.start + offset)
+
+
+@inlined
+def is_inside(tiles: Tiles, row: int, column: int) -> bool:
+    top, left = row * tiles.step - tiles.top, column * tiles.step - tiles.left
+    return 0 <= top <= tiles.height - tiles.rows and 0 <= left <= tiles.width - tiles.columns
+
+
+@inlined
 def gather(
     array: Pointer,
     tiles: Tiles,
@@ -45,9 +59,8 @@ def gather(
     top, left = row * tiles.step - tiles.top, column * tiles.step - tiles.left
     first = min(max(-left, 0), columns)
     end = max(min(tiles.width - left, columns), first)
-    array += tiles.start + image * tiles.image_stride + left * tiles.pixel_stride
+    source = corner(array, tiles, image, row, column)
     for i in range(top, top + tiles.rows):
-        source = array + i * tiles.row_stride
         if not 0 <= i < tiles.height:
             clear(target, columns * pitch)
         else:
@@ -58,7 +71,7 @@ def gather(
                 for j in range(first, end):
                     copy(source + j * tiles.pixel_stride, target + j * pitch, channels)
             clear(target + end * pitch, (columns - end) * pitch)
-        target += columns * pitch
+        source, target = source + tiles.row_stride, target + columns * pitch
 
 
 @inlined
@@ -78,7 +91,7 @@ def scatter(
     """The way back, for the pixels inside the image, with a bias that is in scratch memory."""
     top, left = row * tiles.step, column * tiles.step
     inside = min(columns, tiles.width - left)
-    array += image * tiles.image_stride + top * tiles.row_stride + left * tiles.pixel_stride
+    array = corner(array, tiles, image, row, column)
     # Storing part of a vector is slow, so a pixel spills into the next if that is written here too.
     spill = channels if channels == tiles.pixel_stride else 0
     for i in range(min(tiles.rows, tiles.height - top)):

@@ -123,6 +123,7 @@ def transform(
     source: Pointer,
     source_side: int,
     source_pitch: int,
+    source_row: int,
     between: Pointer,
     target: Pointer,
     target_side: int,
@@ -131,11 +132,7 @@ def transform(
 ) -> None:
     """A square of pixels, each `pitch` from the next: down its columns, and then along its rows."""
     pitch = channels + -channels % LANES
-    row, source_row, target_row = (
-        source_side * pitch,
-        source_side * source_pitch,
-        target_side * target_pitch,
-    )
+    row, target_row = source_side * pitch, target_side * target_pitch
     _along_lines(
         number, source_side, channels, source, source_pitch, source_row, between, pitch, row
     )
