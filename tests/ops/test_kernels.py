@@ -197,7 +197,7 @@ def test_a_kernel_needs_nothing_but_the_c_library():
 
     module = handler.module_of(lrn.normalize)
     outside = {x.name for x in module.functions if x.is_declaration and "llvm." not in x.name}
-    assert outside == {"calloc", "free", "madvise", "malloc", "sched_yield"}
+    assert outside == {"aligned_alloc", "calloc", "free", "madvise", "sched_yield"}
 
 
 def test_damaged_code_is_compiled_again_and_a_cache_is_not_needed(tmp_path, monkeypatch):

@@ -21,29 +21,35 @@ from llvmlite import binding as llvm
 from jaxconv.files import cache_folder, replacing
 from jaxconv.ops.cpu import target
 
-HANDLER = "jaxconv_handler"
+HANDLER, SHELF, SHELF_PLACES = "jaxconv_handler", "jaxconv_shelf", 512
 FFI_HEADER = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h")
 _DIGEST_BYTES = 32
-_engines: dict[str, llvm.ExecutionEngine] = {}  # each owns the memory that its code is in
+_registered: set[str] = set()
 _lock = threading.Lock()
+# The kernels keep their scratch memory here. It is never freed, since they may outlive Python.
+_calloc = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_size_t, ctypes.c_size_t)(
+    ("calloc", ctypes.CDLL(None))
+)
+llvm.add_symbol(SHELF, _calloc(SHELF_PLACES, 8))
 
 
 def register(kernel: str) -> None:
     """`kernel` is jaxconv.MODULE.FUNCTION, for a function in `kernels`."""
     with _lock:
-        if kernel in _engines:
+        if kernel in _registered:
             return
         engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target.machine())
         engine.add_object_file(llvm.ObjectFileRef.from_data(_machine_code(kernel)))
         engine.finalize_object()
         handler = ctypes.c_void_p(engine.get_function_address(HANDLER))
         jax.ffi.register_ffi_target(kernel, jax.ffi.pycapsule(handler), platform="cpu")
-        _engines[kernel] = engine
+        engine.detach()  # a helper thread may still be in its code when Python exits
+        _registered.add(kernel)
 
 
 def _machine_code(kernel: str) -> bytes:
     """A stored copy begins with its digest, since damaged code would crash the process."""
-    path, code = cache_folder() / "kernels" / _fingerprint() / kernel, b""
+    path = cache_folder() / "kernels" / _fingerprint() / kernel
     with suppress(OSError):
         stored = path.read_bytes()
         if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:

@@ -4,7 +4,6 @@ The structures are those of xla/ffi/api/c_api.h, read as arrays of 64-bit words.
 """
 
 import inspect
-import mmap
 import re
 from typing import Any
 
@@ -14,81 +13,38 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from jaxconv.ops.cpu.kernels.vectors import INT64, POINTER, compiled
+from jaxconv.ops.cpu.kernels.memory import ask_for_huge_pages, borrow, give_back
+from jaxconv.ops.cpu.kernels.vectors import POINTER, compiled
+from jaxconv.ops.cpu.kernels.words import (
+    INT64,
+    WORD,
+    add_to_word,
+    address_of,
+    call,
+    calloc,
+    free,
+    on_stack,
+    sched_yield,
+    swap_word,
+    word,
+)
 from jaxconv.ops.cpu.library import FFI_HEADER, HANDLER
 
-_MAJOR, _MINOR = map(int, re.findall(r"define XLA_FFI_API_M\w+OR (\d+)", FFI_HEADER.read_text()))
-EXTENSION, API, CONTEXT, INPUT_COUNT, INPUTS = 1, 2, 3, 7, 9  # a call frame
+MAJOR, MINOR = map(int, re.findall(r"define XLA_FFI_API_M\w+OR (\d+)", FFI_HEADER.read_text()))
+EXTENSION, API, CONTEXT, INPUT_COUNT, INPUTS = 1, 2, 3, 7, 9  # of XLA_FFI_CallFrame
 OUTPUT_COUNT, OUTPUTS, ATTRIBUTES = 12, 14, 20
-CREATE_ERROR, SCHEDULE, COUNT_THREADS = 6, 17, 18  # the API
-DATA, RANK, DIMENSIONS = 3, 4, 5  # a buffer
-VALUES = 2  # an array attribute
-FRAME, TASKS, SCRATCH, WORKERS, STARTED, DONE, USERS, FAILED = range(8)  # a job
-COUNTERS, APART = 16, 16  # and in it each worker's count of tasks, on a cache line of its own
-ALIGNMENT, INTERNAL_ERROR = 64, 13
-HUGE_PAGE, REACH, USE_HUGE_PAGES = 2 << 20, 4, getattr(mmap, "MADV_HUGEPAGE", 0)
+METADATA, VERSION = 3, 3  # of XLA_FFI_Metadata_Extension, and of XLA_FFI_Metadata
+CREATE_ERROR, SCHEDULE, COUNT_THREADS = 6, 17, 18  # of XLA_FFI_Api
+DATA, RANK, DIMENSIONS = 3, 4, 5  # of XLA_FFI_Buffer
+VALUES = 2  # of XLA_FFI_Array
+INTERNAL_ERROR = 13
 FAILURE = "a CPU kernel of jaxconv ran out of memory, or failed its bounds check"
 
+# A job is one call. It is on the heap, and the last of its `USERS` frees it.
+FRAME, TASKS, SCRATCH, WORKERS, STARTED, DONE, USERS, FAILED = range(8)
+COUNTERS, APART = 16, 16  # each worker's count of tasks taken, on a cache line of its own
 
-def _word_address(builder: Any, address: Any, index: Any) -> Any:
-    return builder.gep(builder.inttoptr(address, INT64.as_pointer()), [index])
-
-
-@intrinsic
-def word(_: Any, address: Any, index: Any) -> Any:
-    def emit(_: Any, builder: Any, __: Any, arguments: Any) -> Any:
-        return builder.load_atomic(_word_address(builder, *arguments), "acquire", 8)
-
-    return types.int64(types.int64, types.int64), emit
-
-
-@intrinsic
-def add_to_word(_: Any, address: Any, index: Any, amount: Any) -> Any:
-    """Atomically. It gives the word as it was."""
-
-    def emit(_: Any, builder: Any, __: Any, arguments: Any) -> Any:
-        target = _word_address(builder, *arguments[:2])
-        return builder.atomic_rmw("add", target, arguments[2], "acq_rel")
-
-    return types.int64(types.int64, types.int64, types.int64), emit
-
-
-@intrinsic
-def structure(_: Any, fields: Any) -> Any:
-    """The address of these words on the stack, after the size and extension that XLA expects."""
-
-    def emit(_: Any, builder: Any, __: Any, arguments: Any) -> Any:
-        words = [INT64(8 * (2 + len(fields))), INT64(0), *cgutils.unpack_tuple(builder, *arguments)]
-        stored = cgutils.alloca_once_value(builder, cgutils.pack_array(builder, words))
-        return builder.ptrtoint(stored, INT64)
-
-    return types.int64(types.UniTuple(types.int64, len(fields))), emit
-
-
-@intrinsic
-def call(_: Any, function: Any, argument: Any) -> Any:
-    """A C function from a word to a word, by its address."""
-
-    def emit(_: Any, builder: Any, __: Any, arguments: Any) -> Any:
-        kind = ir.FunctionType(INT64, [INT64]).as_pointer()
-        return builder.call(builder.inttoptr(arguments[0], kind), arguments[1:])
-
-    return types.int64(types.int64, types.int64), emit
-
-
-@intrinsic
-def failure_text(_: Any) -> Any:
-    def emit(context: Any, builder: Any, *_: Any) -> Any:
-        return builder.ptrtoint(context.insert_const_string(builder.module, FAILURE), INT64)
-
-    return types.int64(), emit
-
-
-malloc = types.ExternalFunction("malloc", types.int64(types.int64))
-calloc = types.ExternalFunction("calloc", types.int64(types.int64, types.int64))
-free = types.ExternalFunction("free", types.void(types.int64))
-madvise = types.ExternalFunction("madvise", types.int32(types.int64, types.int64, types.int32))
-sched_yield = types.ExternalFunction("sched_yield", types.int32())
+failure_text = address_of(lambda context, module: context.insert_const_string(module, FAILURE))
 
 
 @compiled
@@ -103,24 +59,6 @@ def unpack(frame: int, place: int) -> tuple[int, int, int]:
     for axis in range(word(buffer, RANK)):
         size *= word(word(buffer, DIMENSIONS), axis)
     return word(buffer, DATA), 0, size
-
-
-@compiled
-def ask_for_huge_pages(frame: int) -> None:
-    """As NumPy does for its large arrays, since small pages fault 512 times as often.
-
-    XLA maps a block for all its temporaries anew in each call. Its ends are unknown, so the advice
-    reaches a few times an output's size to either side.
-    """
-    inputs = word(frame, INPUT_COUNT)
-    for place in range(inputs, inputs + word(frame, OUTPUT_COUNT)):
-        start, _, floats = unpack(frame, place)
-        if 4 * floats >= HUGE_PAGE:
-            madvise(
-                max(start - REACH * 4 * floats, 0) & -HUGE_PAGE,
-                (2 * REACH + 1) * 4 * floats,
-                USE_HUGE_PAGES,
-            )
 
 
 @compiled
@@ -151,30 +89,60 @@ def _runner(kernel: Any) -> Any:
             given.append(builder.load(builder.inttoptr(values, kind)))
         return _call(context, builder, kernel, *given)[0].is_error
 
-    signature = types.boolean(*[types.int64] * 3, types.UniTuple(types.int64, 3))
+    signature = types.boolean(WORD, WORD, WORD, types.UniTuple(WORD, 3))
     return intrinsic(lambda _, frame, task, previous, scratch: (signature, emit))
 
 
-def _c_address(function: Any, name: str) -> Any:
+def _as_c_function(function: Any, name: str) -> Any:
     """Gives the address of a C function of this name, which calls `function`."""
 
-    def emit(context: Any, builder: Any, *_: Any) -> Any:
-        wrapper = ir.Function(builder.module, ir.FunctionType(INT64, [INT64]), name)
-        inside = ir.IRBuilder(wrapper.append_basic_block())
-        inside.ret(_call(context, inside, function, *wrapper.args)[1])
-        return builder.ptrtoint(wrapper, INT64)
+    def wrapper(context: Any, module: ir.Module) -> ir.Function:
+        outer = ir.Function(module, ir.FunctionType(INT64, [INT64]), name)
+        builder = ir.IRBuilder(outer.append_basic_block())
+        builder.ret(_call(context, builder, function, *outer.args)[1])
+        return outer
 
-    return intrinsic(lambda _: (types.int64(), emit))
+    return address_of(wrapper)
+
+
+@compiled
+def begin(frame: int) -> int:
+    """The job of this call."""
+    inputs, work, threads = word(frame, INPUT_COUNT), attribute(frame, 1), on_stack((1,))
+    for place in range(inputs, inputs + word(frame, OUTPUT_COUNT)):
+        start, _, floats = unpack(frame, place)
+        ask_for_huge_pages(start, 4 * floats)
+    # XLA's arguments begin with their size and an extension.
+    call(word(word(frame, API), COUNT_THREADS), on_stack((32, 0, word(frame, CONTEXT), threads)))
+    tasks, scratch, most = word(work, 0), word(work, 1), word(work, 2)
+    workers = max(min(word(threads, 0), most, tasks), 1)
+    job = calloc(COUNTERS + APART * workers, 8)
+    for field, value in enumerate((frame, tasks, scratch, workers)):
+        swap_word(job, field, value)
+    swap_word(job, USERS, workers + 1)
+    return job
+
+
+@compiled
+def leave(job: int) -> None:
+    if add_to_word(job, USERS, -1) == 1:
+        free(job)
+
+
+@compiled
+def finish(job: int) -> int:
+    """Gives an error or 0. It waits only for tasks that are running, so it cannot deadlock."""
+    while word(job, DONE) < word(job, TASKS):
+        sched_yield()
+    api, failed = word(word(job, FRAME), API), word(job, FAILED)
+    leave(job)
+    error = on_stack((28, 0, failure_text(), INTERNAL_ERROR))
+    return call(word(api, CREATE_ERROR), error) if failed else 0
 
 
 def module_of(kernel: Any) -> llvm.ModuleRef:
-    """A kernel and its handler. It needs nothing from outside but the C library."""
+    """A kernel and its handler. It needs nothing from outside but the C library and the shelf."""
     run = _runner(kernel)
-
-    @compiled
-    def leave(job: int) -> None:
-        if add_to_word(job, USERS, -1) == 1:
-            free(job)
 
     @compiled
     def take_tasks(job: int) -> int:
@@ -190,44 +158,32 @@ def module_of(kernel: Any) -> llvm.ModuleRef:
                 task = owner * tasks // workers + add_to_word(job, COUNTERS + APART * owner, 1)
                 if task >= (owner + 1) * tasks // workers:
                     break
-                memory = memory or malloc(4 * floats + ALIGNMENT)
-                scratch = memory + -memory % ALIGNMENT, 0, floats
-                if not memory or run(word(job, FRAME), task, previous, scratch):
-                    add_to_word(job, FAILED, 1)
+                memory = memory or borrow(own, 4 * floats)
+                if not memory or run(word(job, FRAME), task, previous, (memory, 0, floats)):
+                    swap_word(job, FAILED, 1)
                 previous, done = task if memory else -1, done + 1
+        give_back(own, memory)
         add_to_word(job, DONE, done)
-        free(memory)
         leave(job)
         return 0
 
-    helper = _c_address(take_tasks, "jaxconv_helper")
+    helper = _as_c_function(take_tasks, "jaxconv_helper")
 
     @compiled
     def handle(frame: int) -> int:
-        if word(frame, EXTENSION):  # XLA asks for the version when it registers
-            metadata = word(word(frame, EXTENSION), 3)
-            add_to_word(metadata, 3, (_MINOR << 32) + _MAJOR - word(metadata, 3))
+        if word(frame, EXTENSION):  # XLA asks for the version when it registers a handler
+            swap_word(word(word(frame, EXTENSION), METADATA), VERSION, MINOR << 32 | MAJOR)
             return 0
-        ask_for_huge_pages(frame)
-        api, context, work = word(frame, API), word(frame, CONTEXT), attribute(frame, 1)
-        tasks, threads = word(work, 0), structure((1,))
-        call(word(api, COUNT_THREADS), structure((context, threads + 16)))
-        workers = max(min(word(threads, 2), word(work, 2), tasks), 1)
-        job = calloc(COUNTERS + APART * workers, 8)
-        for field, value in enumerate((frame, tasks, word(work, 1), workers)):
-            add_to_word(job, field, value)
-        add_to_word(job, USERS, workers + 1)
-        for _ in range(workers - 1):
-            call(word(api, SCHEDULE), structure((context, helper(), job)))
+        job = begin(frame)
+        for _ in range(word(job, WORKERS) - 1):
+            call(
+                word(word(frame, API), SCHEDULE),
+                on_stack((40, 0, word(frame, CONTEXT), helper(), job)),
+            )
         take_tasks(job)
-        while word(job, DONE) < tasks:  # only for tasks that are running, so it cannot deadlock
-            sched_yield()
-        failed = word(job, FAILED)
-        leave(job)
-        error = structure((failure_text(), INTERNAL_ERROR))
-        return call(word(api, CREATE_ERROR), error) if failed else 0
+        return finish(job)
 
-    handler = _c_address(handle, HANDLER)
+    handler = _as_c_function(handle, HANDLER)
 
     @compiled
     def export() -> int:
