@@ -101,6 +101,7 @@ def setup(
     train: bool,
     variant: str,
     repeats: int = 1,
+    precision: str | None = None,
     wrap: Callable = lambda model: model,
 ) -> Callable[[], object]:
     """Each `variant` adds to the last: `eager`, `channels-last`, `compiled`, `cuda-graph`."""
@@ -114,6 +115,7 @@ def setup(
     labels = torch.randint(10, (batch,), device=device)
     optimizer = torch.optim.SGD(model.parameters(), 1e-4, 0.9, weight_decay=5e-4, fused=True)
     bfloat16 = on_gpu and torch.cuda.get_device_capability()[0] >= 8
+    bfloat16 = precision == "bfloat16" if precision else bfloat16
 
     def result() -> Any:
         # A CUDA graph cannot be captured with autocast's cache of weights.

@@ -19,6 +19,7 @@ class Case:
     train: bool = True
     width: float = 1.0
     repeats: int = 1
+    precision: str | None = None
 
     def __str__(self) -> str:
         return f"{self.model} {'step' if self.train else 'inference'}, batch {self.batch}"
@@ -70,13 +71,13 @@ def jaxconv_side(
     labels = placed.place_batch(random.integers(model.num_classes, size=case.batch, dtype="i4"))
     if not case.train:
         variables = jax.jit(model.init)(jax.random.key(0), images[:1])
-        precision = jaxconv.default_precision(placed.devices)
+        precision = case.precision or jaxconv.default_precision(placed.devices)
         forward = jax.jit(lambda v, x: model.apply(v, x.astype(precision)))
         return lambda: jax.block_until_ready(
             [forward(variables, images) for _ in range(case.repeats)]
         )
     state = jaxconv.init_state(model, sgd(), jax.random.key(0), shape, layout=placed)
-    launch = step = jaxconv.make_train_step(model, sgd(), layout=placed)
+    launch = step = jaxconv.make_train_step(model, sgd(), layout=placed, precision=case.precision)
     launches = case.repeats
     if case.model == "lenet" and case.repeats > 1:  # launches bound it, so it steps as `fit` does
 
@@ -123,7 +124,7 @@ def predict_side(case: Case, images: int, trained_in: str = "float32") -> Callab
 def pytorch_side(rows: list, case: Case, variant: str) -> Callable[[], object]:
     from benchmarks import peer
 
-    return peer.setup(rows, case.batch, case.train, variant, case.repeats)
+    return peer.setup(rows, case.batch, case.train, variant, case.repeats, case.precision)
 
 
 def matrix_product_side(size: int) -> Callable[[], object]:

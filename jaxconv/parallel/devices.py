@@ -49,7 +49,7 @@ def find_devices(
 
 
 def computes_bfloat16(device: jax.Device) -> bool:
-    """TPUs do, and NVIDIA GPUs from Ampere on. XLA widens it to float32 on CPU, for no gain."""
+    """TPUs do, and NVIDIA GPUs from Ampere on."""
     capability = str(getattr(device, "compute_capability", "0")).partition(".")[0]
     return device.platform == "tpu" or (capability.isdigit() and int(capability) >= 8)
 
@@ -61,6 +61,12 @@ def default_precision(devices: Sequence[jax.Device]) -> str:
     'float32'
     """
     return "bfloat16" if computes_bfloat16(devices[0]) else "float32"
+
+
+def step_precision(asked: str | None, devices: Sequence[jax.Device]) -> str:
+    """The CPU's kernels compute in float32, so rounding between them would only cost time."""
+    is_imitated = asked == "bfloat16" and devices[0].platform == "cpu"
+    return asked if asked and not is_imitated else default_precision(devices)
 
 
 def scoring_precision(trained_in: str, devices: Sequence[jax.Device]) -> str:

@@ -158,7 +158,7 @@ class TrainConfig(CommonConfig, TableOptions):
     precision: Literal["float32", "bfloat16"] | None = unset(
         rule="bfloat16 on devices that have it"
     )
-    """Of the computation; weights stay float32."""
+    """Of the computation; weights stay float32. A CPU always computes in float32."""
     deterministic: bool | None = unset(False)
     """Use only repeatable GPU kernels."""
     checkpoint_every: int | None = unset(1000)

@@ -4,7 +4,7 @@ from functools import partial
 
 from jaxconv.data.examples import Examples
 from jaxconv.data.loader import ArrayLoader, Loader
-from jaxconv.parallel.devices import scoring_precision
+from jaxconv.parallel.devices import scoring_precision, step_precision
 from jaxconv.planning.plan import Plan
 from jaxconv.runs import trunks
 from jaxconv.runs.folder import RunFolder
@@ -32,9 +32,9 @@ def open_loaders(
                 state.variables,
                 loader,
                 mirror=is_train and plan.augmentation.mirror,
-                precision=plan.precision
-                if is_train
-                else scoring_precision(plan.precision, layout.devices),
+                precision=(step_precision if is_train else scoring_precision)(
+                    plan.precision, layout.devices
+                ),
             )
             loaders[name] = ArrayLoader(folder.computed_once(name, compute))
     return loaders

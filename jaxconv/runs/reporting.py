@@ -13,6 +13,7 @@ from jaxconv.data.sampling import training_batch
 from jaxconv.evaluation import report
 from jaxconv.evaluation.metrics import Evaluation, headline
 from jaxconv.files import read_json, replacing
+from jaxconv.parallel.devices import step_precision
 from jaxconv.parallel.layout import Layout
 from jaxconv.parallel.processes import is_chief
 from jaxconv.planning.plan import Plan
@@ -28,7 +29,7 @@ def announce(plan: Plan, examples: Examples, layout: Layout) -> None:
         note(line)
     parameters = sum(x.size for x in jax.tree.leaves(plan.network.trained_shapes))
     shape = "x".join(map(str, plan.preprocessing.input_shape))
-    optimizer = "your own optimizer"
+    optimizer, precision = "your own optimizer", step_precision(plan.precision, layout.devices)
     if isinstance(plan.optimizer, Optimizer):
         optimizer = f"{plan.optimizer.name} at {plan.optimizer.schedule.rate:g}"
         if min(plan.optimizer.schedule.drop_at, default=0) >= plan.steps:
@@ -36,7 +37,7 @@ def announce(plan: Plan, examples: Examples, layout: Layout) -> None:
     note(
         f"Training {parameters:,} parameters on {len(examples.splits['train']):,} images of "
         f"{shape} in {len(examples.classes):,} classes: {plan.steps:,} steps of {plan.batch_size}, "
-        f"{optimizer}, {plan.precision}, {layout.name} layout on {len(layout.devices)} x "
+        f"{optimizer}, {precision}, {layout.name} layout on {len(layout.devices)} x "
         f"{layout.devices[0].device_kind}"
     )
     changes = vars(plan.augmentation) | {"mixup": plan.mixup, "cutmix": plan.cutmix}

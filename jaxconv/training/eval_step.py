@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxconv.models.calling import Variables, apply_in_evaluation, check_module
-from jaxconv.parallel.devices import default_precision
+from jaxconv.parallel.devices import step_precision
 from jaxconv.parallel.layout import Layout
 from jaxconv.training.losses import Loss, as_batch, cross_entropy, is_right, losses_of
 from jaxconv.training.state import TrainState
@@ -35,7 +35,7 @@ def make_eval_step(
     ((3, 10), (3,), 'bool')
     """
     check_module(model)
-    precision = precision or default_precision(layout.devices if layout else jax.devices())
+    precision = step_precision(precision, layout.devices if layout else jax.devices())
     share = layout.share_of(model) if layout else model
 
     def score(variables: Variables, _: None, batch: tuple[Array, Array]) -> Scores:

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxconv.errors import UserError, check_divides
 from jaxconv.models.calling import check_module
-from jaxconv.parallel.devices import default_precision
+from jaxconv.parallel.devices import step_precision
 from jaxconv.parallel.layout import Layout, Tree
 from jaxconv.training.gradients import Metrics, Objective
 from jaxconv.training.losses import Loss, as_batch, cross_entropy
@@ -42,6 +42,7 @@ def make_train_step(
         accumulate: compute each batch in this many parts, to save memory.
         mixup, cutmix: the alpha of the Beta distribution from which an image's share is drawn.
         precision: of the computation; by default bfloat16 on devices that have it, else float32.
+            A CPU computes in float32 if it is asked for bfloat16.
         donate: a compiled step reuses the memory of its state, which cannot be read afterwards.
 
     >>> model, tx = LeNet(), optax.sgd(0.01, momentum=0.9)
@@ -59,7 +60,7 @@ def make_train_step(
     if precision not in (None, "bfloat16", "float32", "float64"):
         raise UserError(f"a precision is bfloat16, float32 or float64, not {precision!r}")
     axis = layout.batch_axis if layout else axis_name
-    precision = precision or default_precision(layout.devices if layout else jax.devices())
+    precision = step_precision(precision, layout.devices if layout else jax.devices())
     objective = Objective(model, loss, layout, axis, precision, accumulate, mixup, cutmix)
     gradients_of = layout.map_gradients(objective.gradients) if layout else objective.gradients
     update = _update_with_extras(tx)

@@ -2,6 +2,7 @@
 
 import re
 from functools import cache
+from unittest.mock import patch
 
 import jax
 import pytest
@@ -14,7 +15,8 @@ from benchmarks.workloads import Case, sgd
 def lowered(model, platform="cuda"):
     (model, shape), tx = Case(model, 8).network(), sgd()
     state = jax.eval_shape(lambda: jaxconv.init_state(model, tx, jax.random.key(0), shape))
-    step = jaxconv.make_train_step(model, tx, precision="bfloat16")
+    with patch("jaxconv.parallel.devices.computes_bfloat16", return_value=True):
+        step = jaxconv.make_train_step(model, tx)
     batch = jax.ShapeDtypeStruct((8, *shape), "f4"), jax.ShapeDtypeStruct((8,), "i4")
     traced = jax.jit(step).trace(state, *batch)
     return traced.lower(lowering_platforms=(platform,)).as_text()

@@ -140,7 +140,12 @@ def test_a_layout_is_for_its_own_network_and_has_a_known_name():
         Layout.create("tower", AlexNet())
 
 
-def test_bfloat16_keeps_float32_weights_and_follows_float32():
+def test_a_cpu_computes_bfloat16_in_float32():
+    asked, exact = trained("tiny", "data", 1, precision="bfloat16"), trained("tiny", "data", 1)
+    assert asked[1] == exact[1]
+
+
+def test_bfloat16_keeps_float32_weights_and_follows_float32(as_gpu):
     (state, metrics), (_, exact) = (
         trained("tiny", "data", 2, precision="bfloat16"),
         trained("tiny", "data", 2),

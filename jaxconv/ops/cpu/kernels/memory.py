@@ -27,7 +27,7 @@ _shelf = address_of(
 
 @compiled
 def borrow(worker: int, size: int) -> int:
-    """The address of so many bytes, or 0. All kernels share a shelf with a block for each worker."""
+    """The address of so many bytes, or 0. The kernels share a shelf with a block a worker."""
     block = swap_word(_shelf(), worker % SHELF_PLACES, 0)
     if block and word(block, 0) >= size:
         return block + HEADER
