@@ -115,6 +115,7 @@ def _digest(function: Callable, *arguments: Any) -> dict[str, str]:
     """Of the whole program, and of its form without the constants."""
     with jax.default_matmul_precision("highest"):
         program = jax.jit(function).lower(*arguments).as_text()
+    program = re.sub(r"work = dense<[^>]*>", "", program)  # a CPU kernel's blocks follow the cores
     texts = {"whole": program, "form": re.sub(r"dense<[^>]*>", "", program)}
     return {name: hashlib.sha256(text.encode()).hexdigest()[:16] for name, text in texts.items()}
 

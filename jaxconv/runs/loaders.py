@@ -24,6 +24,7 @@ def open_loaders(
         preprocessing = plan.training_preprocessing if is_train else plan.preprocessing
         loaders[name] = loader = Loader(split.images, preprocessing)
         if placement.trunk and name != "test":
+            precision_of = step_precision if is_train else scoring_precision
             compute = partial(
                 trunks.outputs,
                 plan.network.model,
@@ -32,9 +33,7 @@ def open_loaders(
                 state.variables,
                 loader,
                 mirror=is_train and plan.augmentation.mirror,
-                precision=(step_precision if is_train else scoring_precision)(
-                    plan.precision, layout.devices
-                ),
+                precision=precision_of(plan.precision, layout.devices),
             )
             loaders[name] = ArrayLoader(folder.computed_once(name, compute))
     return loaders

@@ -62,7 +62,7 @@ os.environ["NUMBA_BOUNDSCHECK"] = "1"
 import jax, numpy, pytest
 from jaxconv.ops.cpu.calls import launch
 from jaxconv.ops.cpu.plans import Pixels, Work
-one_pixel_too_many = [numpy.ones((3, 5), "f4")] * 3, [(1,), (2, 5)], Pixels(4, 5), Work(1, 32, 1, 4)
+one_pixel_too_many = [numpy.ones((3, 5), "f4")] * 3, [(2, 5)], Pixels(4, 5), Work(1, 32, 1, 4)
 with pytest.raises(jax.errors.JaxRuntimeError, match="bounds check"):
     jax.block_until_ready(launch("sums.channel_sums", *one_pixel_too_many))
 runpy.run_module("tests.ops.odd_sizes", run_name="__main__")
@@ -76,7 +76,7 @@ TARGETS = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("target", "first"), zip(TARGETS, (100, 200, 300), strict=True))
+@pytest.mark.parametrize(("target", "first"), [*zip(TARGETS, (100, 200, 300), strict=True)])
 def test_odd_sizes_under_bounds_checking(target, first):
     printed = run_python("-c", BOUNDS.format(target=TARGETS[target]), first, 20)
     assert printed.split()[-1] == str(first + 19)

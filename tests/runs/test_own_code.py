@@ -357,3 +357,17 @@ next(left_open)"""
     _, notes = python("-c", script).communicate(timeout=100)
     assert "already finished" in notes
     assert "Error" not in notes
+
+
+class Convolving(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        kernel = self.param("kernel", nn.initializers.normal(), (3, 3, 3, 200))
+        return jaxconv.ops.conv(x, kernel).mean((1, 2))[:, :3]
+
+
+def test_own_code_is_the_same_on_another_number_of_cores(on_cpu, tmp_path, monkeypatch):
+    jaxconv.fit(Convolving(), blobs(), TrainConfig(steps=1, batch_size=8, devices=1), tmp_path)
+    monkeypatch.setattr("jaxconv.ops.cpu.convolution.threads", lambda: 64)
+    jaxconv.fit(Convolving(), blobs(), TrainConfig(steps=2, batch_size=8, devices=1), tmp_path)
+    assert read_metrics(tmp_path)[-1]["step"] == 2

@@ -3,11 +3,10 @@
 from collections.abc import Callable
 
 import chex
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxconv.ops.cpu.calls import TASK_FLOATS, UNUSED, differentiable, launch, threads
+from jaxconv.ops.cpu.calls import TASK_FLOATS, differentiable, launch, threads
 from jaxconv.ops.cpu.plans import SPARE, Pixels, Work
 from jaxconv.ops.windows import spread
 
@@ -30,15 +29,13 @@ def add_parts(parts: Array) -> Array:
     return launch("sums.add_parts", [parts], [parts.shape[1:]], plan, work)[0]
 
 
-def sums(a: Array, b: Array, gate: Array | None = None) -> tuple[Array, Array, Array]:
-    """a, zeroed where `gate` is not above 0; and each channel's sums of that, and of it times b."""
+def sums(a: Array, b: Array, gate: Array | None = None) -> Array:
+    """(2, channels): the sums of a and of a * b, over the pixels where any `gate` is above 0."""
     plan = Pixels(a.size // a.shape[-1], a.shape[-1], gate is not None)
     inputs, work = [a, b, a if gate is None else gate], _by_pixels(plan, 2)
     chex.assert_equal_shape(inputs)
-    outputs = UNUSED if gate is None else a.shape, (work.tasks, 2, plan.channels)
-    gated, parts = launch("sums.channel_sums", inputs, outputs, plan, work)
-    plain, weighted = add_parts(parts)
-    return a if gate is None else gated, plain, weighted
+    shape = work.tasks, 2, plan.channels
+    return add_parts(*launch("sums.channel_sums", inputs, [shape], plan, work))
 
 
 def layer_norm(
@@ -63,7 +60,7 @@ def moments(definition: Callable[[Array], Array], x: Array) -> Array:
     count = x.size // x.shape[-1]
 
     def forward(_: bool, x: Array) -> tuple[Array, None]:
-        return jnp.stack(sums(x, x)[1:]) / count, None
+        return sums(x, x) / count, None
 
     def backward(_: None, dy: Array, x: Array) -> tuple[Array]:
         return (_line(x, 2 * dy[1] / count, dy[0] / count),)
@@ -75,7 +72,7 @@ def affine(x: Array, gain: Array, bias: Array) -> Array:
     """XLA fuses all of it into its neighbours but the sums, which it is slow at."""
 
     def backward(_: None, dy: Array, x: Array, gain: Array, bias: Array) -> tuple[Array, ...]:
-        dbias, dgain = sums(dy, x)[1:]
+        dbias, dgain = sums(dy, x)
         return dy * spread(gain, dy), dgain, dbias
 
     chex.assert_shape([gain, bias], x.shape[-1:])

@@ -43,12 +43,13 @@ def _convolve(
 ) -> Array:
     shape = len(x), *output_size(x, kernel.shape, padding), kernel.shape[3]
     plan, work = blocking.choose(x.shape, kernel.shape, shape, padding, False, threads())
-    plan = plan._replace(relu=relu, w=plan.w.flipped() if flip and plan.w.step == 0 else plan.w)
+    flip = flip and kernel.shape[:2] != (1, 1)  # whose pixels, in the plan, are its inputs
+    plan = plan._replace(relu=relu, w=plan.w.flipped() if flip else plan.w)
     bias = jnp.zeros(shape[3], "f4") if bias is None else bias
     return launch("convolution.convolve", [x, kernel, bias], [shape], plan, work)[0]
 
 
-def _gradients(padding: Padding, x: Array, kernel: Array, dy: Array) -> tuple[Array, Array]:
+def _gradients(padding: Padding, x: Array, kernel: Array, dy: Array) -> tuple[Array, ...]:
     pixels, (height, width, inputs, outputs) = prod(x.shape[:3]), kernel.shape
     is_product = (height, width, inputs, padding) == (1, 1, x.shape[3], NO_PADDING)
     if is_product and x.size + dy.size < kernel.size:  # transpose what is smaller
@@ -62,7 +63,7 @@ def _gradients(padding: Padding, x: Array, kernel: Array, dy: Array) -> tuple[Ar
     if is_product and pixels <= _FEW_EXAMPLES:
         # A few outer products fuse into the optimizer's pass, so the gradient is never stored.
         products = map(jnp.outer, x.reshape(pixels, inputs), dy.reshape(pixels, outputs))
-        return dx, reduce(jnp.add, products)[None, None]
+        return dx, reduce(jnp.add, products)[None, None], dy.sum((0, 1, 2))
     plan, work = blocking.choose(x.shape, kernel.shape, dy.shape, padding, True, threads())
-    shape = plan.parts, *kernel.shape
-    return dx, add_parts(*launch("convolution.kernel_gradient", [x, dy], [shape], plan, work))
+    shapes = (plan.parts, *kernel.shape), (plan.parts, outputs)
+    return dx, *map(add_parts, launch("convolution.kernel_gradient", [x, dy], shapes, plan, work))

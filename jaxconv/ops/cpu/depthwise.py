@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from jaxconv.ops.cpu import linear
 from jaxconv.ops.cpu.calls import launch, threads
-from jaxconv.ops.cpu.channels import add_parts
+from jaxconv.ops.cpu.channels import add_parts, sums
 from jaxconv.ops.cpu.plans import (
     DEPTHWISE_CHANNELS,
     STRIP,
@@ -24,15 +24,15 @@ _TILE_SIDE, _TASK_PIXELS = 4 * STRIP, 1024
 def conv(
     x: Array, kernel: Array, bias: Array | None, stride: int, padding: Padding, relu: bool
 ) -> Array:
-    def gradients(x: Array, kernel: Array, dy: Array) -> tuple[Array, Array]:
+    def gradients(x: Array, kernel: Array, dy: Array) -> tuple[Array, Array, Array]:
         plan, work, _ = _plan(x, kernel, stride, padding)
         runs = -(-plan.tiles // work.rows)
         (parts,) = launch("depthwise.kernel_gradient", [x, dy], [(runs, *kernel.shape)], plan, work)
-        dy = lax.pad(dy, jnp.float32(0), [(0, 0, 0), *[(0, 0, stride - 1)] * 2, (0, 0, 0)])
-        back = linear.padding_of_input_gradient(x, kernel, dy, padding)
-        return _convolve(dy, kernel[::-1, ::-1], jnp.zeros(x.shape[3], "f4"), 1, back), add_parts(
-            parts
-        )
+        gaps = [(0, 0, 0), (0, 0, stride - 1), (0, 0, stride - 1), (0, 0, 0)]
+        spread, no_bias = lax.pad(dy, jnp.float32(0), gaps), jnp.zeros(x.shape[3], "f4")
+        back = linear.padding_of_input_gradient(x, kernel, spread, padding)
+        dx = _convolve(spread, kernel[::-1, ::-1], no_bias, 1, back)
+        return dx, add_parts(parts), sums(dy, dy)[0]
 
     convolve = partial(_convolve, stride=stride, padding=padding, relu=relu)
     return linear.layer(x, kernel, bias, stride, padding, relu, convolve, gradients)

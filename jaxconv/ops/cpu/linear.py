@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxconv.ops.cpu.calls import differentiable
-from jaxconv.ops.cpu.channels import sums
 from jaxconv.ops.definitions import correlation, finished
 from jaxconv.ops.windows import Padding
 
@@ -21,10 +20,10 @@ def layer(
     padding: Padding,
     relu: bool,
     convolve: Callable[[Array, Array, Array], Array],
-    gradients: Callable[[Array, Array, Array], tuple[Array, Array]],
+    gradients: Callable[[Array, Array, Array], tuple[Array, ...]],
 ) -> Array:
     """`convolve(x, kernel, bias)` includes the ReLU, and `gradients(x, kernel, dy)` does not."""
-    groups, has_bias = x.shape[3] // kernel.shape[2], bias is not None
+    groups = x.shape[3] // kernel.shape[2]
     bias = jnp.zeros(kernel.shape[3], "f4") if bias is None else bias
     chex.assert_shape(bias, kernel.shape[3:])
     chex.assert_is_divisible(kernel.shape[3], groups)
@@ -37,8 +36,7 @@ def layer(
         return y, y if relu else None
 
     def backward(y: Array | None, dy: Array, x: Array, kernel: Array, bias: Array) -> tuple:
-        dy, dbias, _ = sums(dy, dy, y) if relu or has_bias else (dy, 0 * bias, None)
-        return *gradients(x, kernel, dy), dbias
+        return gradients(x, kernel, dy if y is None else jnp.where(y > 0, dy, 0))
 
     return differentiable(definition, forward, backward, x, kernel, bias)
 

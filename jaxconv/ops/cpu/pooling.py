@@ -28,7 +28,6 @@ def max_pool(
     tiles = Tiles.of(x.shape, (size, size), stride, padding, (down, across))
     gain, bias = gain_and_bias or (jnp.ones(channels, "f4"), jnp.zeros(channels, "f4"))
     chex.assert_shape([gain, bias], (channels,))
-
     scratch = (width + 1) * 2 * SPARE * -(-channels // SPARE)
 
     def work(lines: int) -> Work:
@@ -46,10 +45,9 @@ def max_pool(
 
     def backward(saved: list[Array], dy: Array, x: Array, gain: Array, _: Array) -> tuple:
         y, places, winners = saved
+        dbias = dgain = jnp.zeros_like(gain)
         if is_scaled:
-            dy, dbias, dgain = sums(dy, winners, y if relu else None)
-        else:
-            dy, dbias, dgain = jnp.where(y > 0, dy, 0) if relu else dy, 0 * gain, 0 * gain
+            dbias, dgain = sums(dy, winners, gate=y if relu else None)
         plan = Pooling(tiles, images, relu, keeps=1)
         (dx,) = launch("pooling.unpool", [dy, places, gain], [x.shape], plan, work(height))
         return dx, dgain, dbias

@@ -6,11 +6,31 @@ way has one such product for each point. The direct way has one, over the pixels
 
 from jaxconv.ops.cpu import plans
 from jaxconv.ops.cpu.kernels.products import ROWS, multiply
-from jaxconv.ops.cpu.kernels.tiles import read_tiles, write_tiles
-from jaxconv.ops.cpu.kernels.vectors import Pointer, clear, compiled, copy, floor_of
+from jaxconv.ops.cpu.kernels.rows import add_rows, clear, copy, floor_of, write
+from jaxconv.ops.cpu.kernels.tiles import Rows, read_tiles, write_tiles
+from jaxconv.ops.cpu.kernels.vectors import Pointer, compiled, inlined
 from jaxconv.ops.cpu.plans import Convolution, Work
 
-scratch_layout = compiled(plans.convolution_scratch)
+_layout = compiled(plans.convolution_scratch)
+
+
+@inlined
+def _matrices(scratch: Pointer, plan: Convolution, work: Work, inputs: int) -> tuple[Rows, ...]:
+    """X, W and Y. A direct convolution's W has the rows of all inputs for one tap after another."""
+    x, w, y, room, _ = _layout(plan, work)
+    taps_apart = inputs * w.pitch if plan.side == 1 else w.plane
+    return (
+        Rows(scratch + x.start, x.pitch, x.plane, plan.side, scratch + room),
+        Rows(scratch + w.start, w.pitch, taps_apart, plan.side, scratch + room),
+        Rows(scratch + y.start, y.pitch, y.plane, plan.side, scratch + room),
+    )
+
+
+@inlined
+def _block(number: int, size: int, length: int) -> tuple[int, int, int]:
+    """What is left of a task's number, and the start and size of the block that it names."""
+    rest, block = divmod(number, -(-length // size))
+    return rest, block * size, min(size, length - block * size)
 
 
 @compiled
@@ -26,34 +46,28 @@ def convolve(
     work: Work,
 ) -> None:
     """A task is a block of tiles and a block of one group's outputs."""
-    xs, ws, ys, spare, _ = scratch_layout(plan, work)
-    a, b, c, room = scratch + xs.start, scratch + ws.start, scratch + ys.start, scratch + spare
-    side, tile_blocks = plan.side, -(-plan.tiles // work.rows)
-    block, first = task // tile_blocks, task % tile_blocks * work.rows
-    group, output = divmod(block, -(-plan.outputs // work.outputs))
-    tiles = min(work.rows, plan.tiles - first)
-    outputs = min(work.outputs, plan.outputs - output * work.outputs)
-    output = group * plan.outputs + output * work.outputs
-    has_kernel = previous >= 0 and previous // tile_blocks == block and work.inputs >= plan.inputs
+    rest, first, tiles = _block(task, work.rows, plan.tiles)
+    group, output, outputs = _block(rest, work.outputs, plan.outputs)
+    x, output = x + group * plan.inputs, group * plan.outputs + output
+    taps = plan.w.rows * plan.w.columns if plan.side == 1 else 1
+    has_w = work.inputs >= plan.inputs and _block(previous, work.rows, plan.tiles)[0] == rest
+    # The product reads whole groups of rows, which must not reach past the end of x.
+    is_in_place = plan.is_matrix and (tiles % ROWS == 0 or first + tiles + ROWS <= plan.tiles)
     for start in range(0, plan.inputs, work.inputs):
         inputs = min(work.inputs, plan.inputs - start)
-        depth = inputs * (plan.w.rows * plan.w.columns if side == 1 else 1)
-        x_apart, w_apart = (inputs, inputs * ws.pitch) if side == 1 else (xs.plane, ws.plane)
-        channels, rows, down = x + (group * plan.inputs + start), a, xs.pitch
-        if plan.is_matrix and (tiles % ROWS == 0 or first + tiles + ROWS <= plan.tiles):
-            rows, down = channels + first * plan.x.pixel_stride, plan.x.pixel_stride
+        xs, ws, ys = _matrices(scratch, plan, work, inputs)
+        a, down = xs.first, xs.pitch
+        if is_in_place:
+            a, down = x + (first * plan.x.pixel_stride + start), plan.x.pixel_stride
         else:
-            read_tiles(channels, plan.x, first, tiles, inputs, side, a, xs.pitch, x_apart, room)
-        if not has_kernel:
-            read_tiles(w + output, plan.w, start, inputs, outputs, side, b, ws.pitch, w_apart, room)
-        for p in range(side * side):
-            left, right, sums = rows + p * xs.plane, b + p * ws.plane, c + p * ys.plane
-            multiply(left, down, 1, right, sums, ys.pitch, tiles, depth, outputs, start > 0)
+            read_tiles(x + start, plan.x, first, tiles, inputs, xs)
+        if not has_w:
+            read_tiles(w + output, plan.w, start, inputs, outputs, ws)
+        for p in range(plan.side * plan.side):
+            left, right, sums = a + p * xs.plane, ws.first + p * ws.plane, ys.first + p * ys.plane
+            multiply(left, down, 1, right, sums, ys.pitch, tiles, taps * inputs, outputs, start > 0)
     copy(bias + output, scratch, outputs)
-    floor = floor_of(plan.relu)
-    write_tiles(
-        y + output, plan.y, first, tiles, outputs, side, c, ys.pitch, ys.plane, room, scratch, floor
-    )
+    write_tiles(y + output, plan.y, first, tiles, outputs, ys, scratch, floor_of(plan.relu))
 
 
 @compiled
@@ -64,32 +78,33 @@ def kernel_gradient(
     x: Pointer,
     dy: Pointer,
     dw: Pointer,
+    dbias: Pointer,
     plan: Convolution,
     work: Work,
 ) -> None:
     """A task is a block of one group's inputs and outputs, summed over one part of the tiles."""
-    xs, ws, ys, spare, _ = scratch_layout(plan, work)
-    a, b, c, room = scratch + xs.start, scratch + ys.start, scratch + ws.start, scratch + spare
-    side, taps = plan.side, plan.w.rows * plan.w.columns
-    rest, output = divmod(task, -(-plan.outputs // work.outputs))
-    rest, start = divmod(rest, -(-plan.inputs // work.inputs))
+    rest, output, outputs = _block(task, work.outputs, plan.outputs)
+    rest, start, inputs = _block(rest, work.inputs, plan.inputs)
     part, group = divmod(rest, plan.groups)
-    start *= work.inputs
-    inputs = min(work.inputs, plan.inputs - start)
-    outputs = min(work.outputs, plan.outputs - output * work.outputs)
-    output = group * plan.outputs + output * work.outputs
-    rows = inputs * (taps if side == 1 else 1)
-    x_apart, w_apart = (inputs, inputs * ws.pitch) if side == 1 else (xs.plane, ws.plane)
+    x, output = x + (group * plan.inputs + start), group * plan.outputs + output
+    xs, ws, ys = _matrices(scratch, plan, work, inputs)
+    taps, width = plan.w.rows * plan.w.columns, plan.groups * plan.outputs
+    rows = inputs * taps if plan.side == 1 else inputs
+    # Winograd's point (1, 1) is the sum of a tile's pixels.
+    tile_sums = ys.first + (plan.side + 1) * ys.plane if plan.side > 1 else ys.first
     begin, end = part * plan.tiles // plan.parts, (part + 1) * plan.tiles // plan.parts
+    clear(scratch, outputs)
     for first in range(begin, end, work.rows):
-        tiles, channels = min(work.rows, end - first), x + (group * plan.inputs + start)
-        read_tiles(channels, plan.x, first, tiles, inputs, side, a, xs.pitch, x_apart, room)
-        read_tiles(dy + output, plan.y, first, tiles, outputs, side, b, ys.pitch, ys.plane, room)
-        for p in range(side * side):
-            left, right, sums = a + p * xs.plane, b + p * ys.plane, c + p * ws.plane
-            multiply(left, 1, xs.pitch, right, sums, ws.pitch, rows, tiles, outputs, first > begin)
-    dw += part * taps * plan.inputs * plan.groups * plan.outputs + output
-    clear(scratch, outputs)  # for a bias
-    write_tiles(
-        dw, plan.w, start, inputs, outputs, side, c, ws.pitch, w_apart, room, scratch, floor_of(0)
-    )
+        tiles = min(work.rows, end - first)
+        read_tiles(x, plan.x, first, tiles, inputs, xs)
+        read_tiles(dy + output, plan.y, first, tiles, outputs, ys)
+        for p in range(plan.side * plan.side):
+            a, b, c = xs.first + p * xs.plane, ys.first + p * ys.plane, ws.first + p * ws.plane
+            multiply(a, 1, xs.pitch, b, c, ws.pitch, rows, tiles, outputs, first > begin)
+        if start == 0:
+            add_rows(tile_sums, tiles, ys.pitch, scratch, outputs)
+    if start == 0:
+        write(scratch, dbias + (part * width + output), outputs)
+    clear(scratch, outputs)  # dw has no bias
+    dw += part * taps * plan.inputs * width + output
+    write_tiles(dw, plan.w, start, inputs, outputs, ws, scratch, floor_of(False))

@@ -1,8 +1,9 @@
 """Convolution with one filter for each channel, on a tile and a block of channels at a time."""
 
 from jaxconv.ops.cpu import plans
-from jaxconv.ops.cpu.kernels.vectors import Pointer, clear, compiled, copy, floor_of, load, store
-from jaxconv.ops.cpu.kernels.windows import gather, place_of, scatter
+from jaxconv.ops.cpu.kernels.rows import clear, copy, floor_of
+from jaxconv.ops.cpu.kernels.vectors import Pointer, compiled, inlined, load, store
+from jaxconv.ops.cpu.kernels.windows import Place, gather, place_of, scatter, top_left
 from jaxconv.ops.cpu.plans import DEPTHWISE_CHANNELS as PITCH
 from jaxconv.ops.cpu.plans import STRIP, Convolution, Tiles, Work
 from jaxconv.ops.cpu.target import LANES
@@ -43,10 +44,10 @@ def _correlate(
             store(out + 5 * PITCH, s5), store(out + 6 * PITCH, s6)
 
 
-@compiled
-def _read(array: Pointer, tiles: Tiles, number: int, channels: int, target: Pointer) -> None:
-    image, row, column = place_of(tiles, number)
-    gather(array, tiles, image, row, column, tiles.columns, channels, target, PITCH)
+@inlined
+def _size_inside(tiles: Tiles, place: Place) -> tuple[int, int]:
+    top, left = top_left(tiles, place)
+    return min(tiles.rows, tiles.height - top), min(tiles.columns, tiles.width - left)
 
 
 @compiled
@@ -67,22 +68,21 @@ def convolve(
     run, block = divmod(task, -(-plan.groups // PITCH))
     x, y, bias = x + block * PITCH, y + block * PITCH, bias + block * PITCH
     channels, stride = min(PITCH, plan.groups - block * PITCH), plan.x.step // plan.y.step
-    x_row, y_row, side = plan.x.columns * PITCH, plan.y.columns * PITCH, plan.y.step
-    _read(w + block * PITCH, plan.w, 0, channels, taps)
+    x_row, y_row = plan.x.columns * PITCH, plan.y.columns * PITCH
+    gather(w + block * PITCH, plan.w, Place(0, 0, 0), 1, channels, taps, PITCH)
     for tile in range(run * work.rows, min((run + 1) * work.rows, plan.tiles)):
-        image, row, column = place_of(plan.y, tile)
-        top, left = row * side, column * side
-        _read(x, plan.x, tile, channels, scratch)
-        for i in range(min(side, plan.y.height - top)):
-            clear(sums + i * y_row, y_row)
+        place = place_of(plan.y, tile)
+        rows, columns = _size_inside(plan.y, place)
+        gather(x, plan.x, place, 1, channels, scratch, PITCH)
+        clear(sums, rows * y_row)
+        for i in range(rows):
             _correlate(
-                sums + i * y_row, min(side, plan.y.width - left),
+                sums + i * y_row, columns,
                 taps, plan.w.height, plan.w.width, plan.w.columns * PITCH,
                 scratch + i * stride * x_row, x_row, PITCH, stride * PITCH,
             )  # fmt: skip
         copy(bias, scratch, channels)
-        floor = floor_of(plan.relu)
-        scatter(y, plan.y, image, row, column, side, channels, sums, PITCH, scratch, floor)
+        scatter(y, plan.y, place, 1, channels, sums, PITCH, scratch, floor_of(plan.relu))
 
 
 @compiled
@@ -104,19 +104,16 @@ def kernel_gradient(
     x_row, w_row, side = plan.x.columns * PITCH, plan.w.columns * PITCH, plan.y.step
     clear(sums, y_start - w_start)
     for tile in range(run * work.rows, min((run + 1) * work.rows, plan.tiles)):
-        _, row, column = place_of(plan.y, tile)
-        rows, columns = (
-            min(side, plan.y.height - row * side),
-            min(side, plan.y.width - column * side),
-        )
-        _read(x + block * PITCH, plan.x, tile, channels, scratch)
-        _read(dy + block * PITCH, plan.y, tile, channels, weights)
+        place = place_of(plan.y, tile)
+        rows, columns = _size_inside(plan.y, place)
+        gather(x + block * PITCH, plan.x, place, 1, channels, scratch, PITCH)
+        gather(dy + block * PITCH, plan.y, place, 1, channels, weights, PITCH)
         for i in range(plan.w.height):
             _correlate(
                 sums + i * w_row, plan.w.width,
                 weights, rows, columns, side * PITCH,
                 scratch + i * x_row, stride * x_row, stride * PITCH, PITCH,
             )  # fmt: skip
-    clear(scratch, channels)  # for a bias
-    dw += block * PITCH
-    scatter(dw, plan.w, run, 0, 0, plan.w.columns, channels, sums, PITCH, scratch, floor_of(0))
+    clear(scratch, channels)  # dw has no bias
+    dw, place = dw + block * PITCH, Place(run, 0, 0)
+    scatter(dw, plan.w, place, 1, channels, sums, PITCH, scratch, floor_of(False))

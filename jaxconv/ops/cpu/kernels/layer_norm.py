@@ -1,17 +1,15 @@
 """Layer normalisation over the channels of each pixel."""
 
+from jaxconv.ops.cpu.kernels.rows import clear, load_up_to, store_up_to, write
 from jaxconv.ops.cpu.kernels.vectors import (
     Pointer,
     Vector,
-    clear,
     compiled,
     full,
     inlined,
     load,
-    load_up_to,
     sqrt,
     store,
-    store_up_to,
     sum_of_lanes,
 )
 from jaxconv.ops.cpu.plans import Pixels, Work
@@ -86,6 +84,5 @@ def gradients(
             left, unit = channels - c, load(scratch + c) * inverse
             dunit = load_up_to(dy + (start + c), left) * load_up_to(gain + c, left)
             store_up_to(dx + (start + c), left, inverse * (dunit - plain - unit * weighted))
-    for c in range(0, channels, LANES):
-        store_up_to(sums + (2 * task * channels + c), channels - c, load(dgain + c))
-        store_up_to(sums + ((2 * task + 1) * channels + c), channels - c, load(dbias + c))
+    write(dgain, sums + 2 * task * channels, channels)
+    write(dbias, sums + (2 * task + 1) * channels, channels)

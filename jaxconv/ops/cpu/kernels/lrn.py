@@ -1,17 +1,15 @@
 """Local response normalisation with the exponent 0.75, which two square roots give."""
 
+from jaxconv.ops.cpu.kernels.rows import clear, load_up_to, store_up_to
 from jaxconv.ops.cpu.kernels.vectors import (
     Pointer,
     Vector,
-    clear,
     compiled,
     full,
     inlined,
     load,
-    load_up_to,
     sqrt,
     store,
-    store_up_to,
 )
 from jaxconv.ops.cpu.plans import Neighbourhood, Work
 from jaxconv.ops.cpu.target import LANES

@@ -2,20 +2,8 @@
 
 from math import inf
 
-from jaxconv.ops.cpu.kernels.vectors import (
-    Pointer,
-    at_least,
-    clear,
-    compiled,
-    copy,
-    floor_of,
-    full,
-    load,
-    load_up_to,
-    store,
-    store_up_to,
-    where,
-)
+from jaxconv.ops.cpu.kernels.rows import at_least, clear, copy, floor_of, load_up_to, store_up_to
+from jaxconv.ops.cpu.kernels.vectors import Pointer, compiled, full, load, store, where
 from jaxconv.ops.cpu.plans import Pooling, Work
 from jaxconv.ops.cpu.target import LANES
 
@@ -34,7 +22,10 @@ def max_pool(
     plan: Pooling,
     work: Work,
 ) -> None:
-    """Some rows of y. It may keep the place of each window's first maximum, and x at that place."""
+    """Some rows of y. It may keep the place of each window's first maximum, and x at that place.
+
+    Where the ReLU gives 0 the place is -1, so that no pixel takes the gradient.
+    """
     t, channels, floor = plan.x, plan.x.pixel_stride, floor_of(plan.relu)
     times, plus = scratch, scratch + work.scratch // 2
     copy(gain, times, channels)
@@ -64,7 +55,7 @@ def max_pool(
                 at = (line * t.across + column) * channels + c
                 store_up_to(y + at, end - at, at_least(floor, best))
                 if plan.keeps > 0:
-                    store_up_to(places + at, end - at, place)
+                    store_up_to(places + at, end - at, where(best > floor, place, full(-1)))
                 if plan.keeps > 1:
                     store_up_to(winners + at, end - at, winner)
 

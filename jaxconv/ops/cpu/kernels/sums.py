@@ -1,16 +1,7 @@
 """Sums over each channel's pixels: batch norm's moments, and gradients of gains and biases."""
 
-from jaxconv.ops.cpu.kernels.vectors import (
-    Pointer,
-    clear,
-    compiled,
-    full,
-    load,
-    load_up_to,
-    store,
-    store_up_to,
-    where,
-)
+from jaxconv.ops.cpu.kernels.rows import add_rows, clear, load_up_to, write
+from jaxconv.ops.cpu.kernels.vectors import Pointer, compiled, full, load, store, where
 from jaxconv.ops.cpu.plans import Pixels, Work
 from jaxconv.ops.cpu.target import LANES
 
@@ -23,7 +14,6 @@ def channel_sums(
     a: Pointer,
     b: Pointer,
     gate: Pointer,
-    gated: Pointer,
     sums: Pointer,
     plan: Pixels,
     work: Work,
@@ -39,12 +29,10 @@ def channel_sums(
             value = load_up_to(a + at, left)
             if plan.is_gated:
                 value = where(load_up_to(gate + at, left) > 0, value, full(0))
-                store_up_to(gated + at, left, value)
             store(plain + c, load(plain + c) + value)
             store(weighted + c, load(weighted + c) + value * load_up_to(b + at, left))
-    for c in range(0, channels, LANES):
-        store_up_to(sums + (2 * task * channels + c), channels - c, load(plain + c))
-        store_up_to(sums + ((2 * task + 1) * channels + c), channels - c, load(weighted + c))
+    write(plain, sums + 2 * task * channels, channels)
+    write(weighted, sums + (2 * task + 1) * channels, channels)
 
 
 @compiled
@@ -61,9 +49,5 @@ def add_parts(
     first = task * work.outputs
     columns = min(work.outputs, plan.channels - first)
     clear(scratch, columns)
-    for row in range(plan.pixels):
-        for c in range(0, columns, LANES):
-            part = load_up_to(parts + (row * plan.channels + first + c), columns - c)
-            store(scratch + c, load(scratch + c) + part)
-    for c in range(0, columns, LANES):
-        store_up_to(total + (first + c), columns - c, load(scratch + c))
+    add_rows(parts + first, plan.pixels, plan.channels, scratch, columns)
+    write(scratch, total + first, columns)

@@ -1,5 +1,7 @@
 """Between an array's tiles and the rows of the matrices that a convolution multiplies."""
 
+from typing import NamedTuple
+
 from jaxconv.ops.cpu.kernels.vectors import Pointer, Vector, compiled, inlined, load, store
 from jaxconv.ops.cpu.kernels.windows import (
     corner,
@@ -9,69 +11,72 @@ from jaxconv.ops.cpu.kernels.windows import (
     place_of,
     scatter,
 )
-from jaxconv.ops.cpu.kernels.winograd import transform
+from jaxconv.ops.cpu.kernels.winograd import Square, transform
 from jaxconv.ops.cpu.plans import SPARE, Tiles
 from jaxconv.ops.cpu.target import LANES
 
 
+class Rows(NamedTuple):
+    """In scratch memory, one for each tile, `pitch` apart, with `room` to work on one.
+
+    A row holds the tile's pixels, or if `side` is above 1 its side x side points, `plane` apart.
+    """
+
+    first: Pointer
+    pitch: int
+    plane: int
+    side: int
+    room: Pointer
+
+
 @inlined
 def _overlapping(
-    strip: Pointer, tiles: Tiles, count: int, channels: int, matrix: Pointer, pitch: int
+    strip: Pointer, tiles: Tiles, count: int, channels: int, target: Pointer, pitch: int
 ) -> None:
-    """A row of the matrix for each of the windows in a strip of pixels."""
+    """A row for each of the patches in a strip of pixels."""
     length = tiles.columns * channels
     for i in range(tiles.rows):
         for c in range(0, length, LANES):
             source = strip + (i * (tiles.columns + count - 1) * channels + c)
             for n in range(count):
-                store(matrix + (n * pitch + i * length + c), load(source + n * channels))
+                store(target + (n * pitch + i * length + c), load(source + n * channels))
+
+
+@inlined
+def _room_for(tiles: Tiles, channels: int, rows: Rows) -> tuple[Square, Pointer]:
+    """For a tile's pixels, and for a transform's first half."""
+    pitch = channels + -channels % LANES
+    pixels = Square(rows.room, tiles.rows, pitch, tiles.rows * pitch)
+    return pixels, rows.room + (rows.side * rows.side * pitch + SPARE)
 
 
 @compiled
 def read_tiles(
-    array: Pointer,
-    tiles: Tiles,
-    first: int,
-    count: int,
-    channels: int,
-    side: int,
-    matrix: Pointer,
-    pitch: int,
-    plane: int,
-    room: Pointer,
+    array: Pointer, tiles: Tiles, first: int, count: int, channels: int, rows: Rows
 ) -> None:
-    """Each tile becomes a row of a matrix, with its pixels or Winograd's points `plane` apart."""
-    image, row, column = place_of(tiles, first)
-    packed = channels + -channels % LANES
-    between = room + (side * side * packed + SPARE)
-    is_pixel = tiles.rows * tiles.columns == 1
-    is_patch = side == 1 and not is_pixel and tiles.step == 1
+    place, target = place_of(tiles, first), rows.first
+    copied, between = _room_for(tiles, channels, rows)
     while count:
-        run = min(count, tiles.across - column) if side == 1 else 1
-        source, step, down = room, packed, tiles.columns * packed
-        if side > 1 and channels == packed and is_inside(tiles, row, column):
-            source, step, down = (
-                corner(array, tiles, image, row, column),
-                tiles.pixel_stride,
-                tiles.row_stride,
-            )
-        else:
-            if side > 1 or is_patch:
-                target, apart = room, channels if is_patch else packed
+        # Without a transform, the neighbours in a row of tiles are read together.
+        run = min(count, tiles.across - place.column) if rows.side == 1 else 1
+        if rows.side > 1:
+            pixels = copied
+            if channels == copied.pitch and is_inside(tiles, place):
+                start = corner(array, tiles, place)
+                pixels = Square(start, tiles.rows, tiles.pixel_stride, tiles.row_stride)
             else:
-                target, apart = matrix, pitch if is_pixel else plane
-            gather(
-                array, tiles, image, row, column, tiles.columns + run - 1, channels, target, apart
-            )
-        if side > 1:
-            number = tiles.transform
-            transform(
-                number, source, tiles.rows, step, down, between, matrix, side, plane, channels
-            )
-        elif is_patch:
-            _overlapping(room, tiles, run, channels, matrix, pitch)
-        image, row, column = place_after(tiles, image, row, column + run)
-        matrix, count = matrix + run * pitch, count - run
+                gather(array, tiles, place, 1, channels, copied.first, copied.pitch)
+            points = Square(target, rows.side, rows.plane, rows.side * rows.plane)
+            transform(tiles.transform, pixels, between, points, channels)
+        elif tiles.rows * tiles.columns == 1:
+            gather(array, tiles, place, run, channels, target, rows.pitch)
+        elif tiles.step == 1:
+            gather(array, tiles, place, run, channels, rows.room, channels)
+            _overlapping(rows.room, tiles, run, channels, target, rows.pitch)
+        else:  # a filter
+            gather(array, tiles, place, 1, channels, target, rows.plane)
+        place, count = place_after(tiles, place, run), count - run
+        target += run * rows.pitch
 
 
 @compiled
@@ -81,36 +86,20 @@ def write_tiles(
     first: int,
     count: int,
     channels: int,
-    side: int,
-    matrix: Pointer,
-    pitch: int,
-    plane: int,
-    room: Pointer,
+    rows: Rows,
     bias: Pointer,
     floor: Vector,
 ) -> None:
-    """The way back."""
-    image, row, column = place_of(tiles, first)
-    packed = channels + -channels % LANES
-    between = room + (side * side * packed + SPARE)
+    place, source = place_of(tiles, first), rows.first
+    pixels, between = _room_for(tiles, channels, rows)
     while count:
-        run = min(count, tiles.across - column) if side == 1 else 1
-        source, apart = matrix, pitch if tiles.rows * tiles.columns == 1 else plane
-        if side > 1:
-            number, source, apart = tiles.transform, room, packed
-            transform(
-                number,
-                matrix,
-                side,
-                plane,
-                side * plane,
-                between,
-                room,
-                tiles.rows,
-                packed,
-                channels,
-            )
-        columns = tiles.columns + run - 1
-        scatter(array, tiles, image, row, column, columns, channels, source, apart, bias, floor)
-        image, row, column = place_after(tiles, image, row, column + run)
-        matrix, count = matrix + run * pitch, count - run
+        run = min(count, tiles.across - place.column) if rows.side == 1 else 1
+        if rows.side > 1:
+            points = Square(source, rows.side, rows.plane, rows.side * rows.plane)
+            transform(tiles.transform, points, between, pixels, channels)
+            scatter(array, tiles, place, 1, channels, pixels.first, pixels.pitch, bias, floor)
+        else:
+            pitch = rows.pitch if tiles.rows * tiles.columns == 1 else rows.plane
+            scatter(array, tiles, place, run, channels, source, pitch, bias, floor)
+        place, count = place_after(tiles, place, run), count - run
+        source += run * rows.pitch

@@ -6,7 +6,6 @@ comparisons of arrays. With NUMBA_BOUNDSCHECK=1 every access is checked against 
 
 import operator
 from collections.abc import Callable
-from math import inf
 from typing import Annotated, Any, TypeAlias, get_type_hints
 
 import numba
@@ -172,7 +171,7 @@ def _masked(context: Any, builder: Any, pointer: Any, count: Any) -> tuple[Any, 
 
 
 @intrinsic
-def _load_first(_: Any, pointer: Any, count: Any) -> Any:
+def load_first(_: Any, pointer: Any, count: Any) -> Any:
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
         name, kind = f"llvm.masked.load.v{LANES}f32.p0", VECTOR.in_llvm
         return call_intrinsic(
@@ -183,7 +182,7 @@ def _load_first(_: Any, pointer: Any, count: Any) -> Any:
 
 
 @intrinsic
-def _store_first(_: Any, pointer: Any, count: Any, vector: Any) -> Any:
+def store_first(_: Any, pointer: Any, count: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> None:
         name, where = f"llvm.masked.store.v{LANES}f32.p0", _masked(context, builder, *arguments[:2])
         call_intrinsic(builder, name, ir.VoidType(), arguments[2], *where)
@@ -221,44 +220,3 @@ def sum_of_lanes(_: Any, vector: Any) -> Any:
         return total
 
     return VECTOR(VECTOR), emit
-
-
-@inlined
-def load_up_to(pointer: Pointer, count: int) -> Vector:
-    """Of the `count` floats that remain in a row, with zeros for those that it lacks."""
-    return load(pointer) if count >= LANES else _load_first(pointer, count)
-
-
-@inlined
-def store_up_to(pointer: Pointer, count: int, vector: Vector) -> None:
-    if count >= LANES:
-        store(pointer, vector)
-    else:
-        _store_first(pointer, count, vector)
-
-
-@inlined
-def at_least(floor: Vector, vector: Vector) -> Vector:
-    """NaN stays NaN."""
-    return where(floor > vector, floor, vector)
-
-
-@inlined
-def floor_of(relu: int) -> Vector:
-    return full(0 if relu else -inf)
-
-
-@inlined
-def copy(source: Pointer, target: Pointer, count: int) -> None:
-    """It writes whole vectors, so the target must be scratch memory that is filled in order."""
-    whole = count & -LANES
-    for i in range(0, whole, LANES):
-        store(target + i, load(source + i))
-    if whole < count:
-        store(target + whole, _load_first(source + whole, count - whole))
-
-
-@inlined
-def clear(target: Pointer, count: int) -> None:
-    for i in range(0, count, LANES):
-        store(target + i, full(0))

@@ -1,65 +1,65 @@
-"""Moving a window between an image and scratch memory."""
+"""Moving a tile between an image and scratch memory."""
 
-from jaxconv.ops.cpu.kernels.vectors import (
-    Pointer,
-    Vector,
-    at_least,
-    clear,
-    copy,
-    inlined,
-    load,
-    store_up_to,
-)
+from typing import NamedTuple
+
+from jaxconv.ops.cpu.kernels.rows import at_least, clear, copy, store_up_to
+from jaxconv.ops.cpu.kernels.vectors import Pointer, Vector, compiled, inlined, load
 from jaxconv.ops.cpu.plans import Tiles
 from jaxconv.ops.cpu.target import LANES
 
 
-@inlined
-def place_of(tiles: Tiles, number: int) -> tuple[int, int, int]:
+class Place(NamedTuple):
     """A tile's image, and its row and column among that image's tiles."""
+
+    image: int
+    row: int
+    column: int
+
+
+@inlined
+def place_of(tiles: Tiles, number: int) -> Place:
     row, column = divmod(number, tiles.across)
-    return row // tiles.down, row % tiles.down, column
+    return Place(row // tiles.down, row % tiles.down, column)
 
 
 @inlined
-def place_after(tiles: Tiles, image: int, row: int, column: int) -> tuple[int, int, int]:
-    """Where a `column` that has just been moved on stands, without dividing."""
-    if column < tiles.across:
-        return image, row, column
-    return (image, row + 1, 0) if row + 1 < tiles.down else (image + 1, 0, 0)
+def place_after(tiles: Tiles, place: Place, run: int) -> Place:
+    """After a run of tiles within one row. It is quicker than dividing."""
+    if place.column + run < tiles.across:
+        return Place(place.image, place.row, place.column + run)
+    if place.row + 1 < tiles.down:
+        return Place(place.image, place.row + 1, 0)
+    return Place(place.image + 1, 0, 0)
 
 
 @inlined
-def corner(array: Pointer, tiles: Tiles, image: int, row: int, column: int) -> Pointer:
+def top_left(tiles: Tiles, place: Place) -> tuple[int, int]:
+    return place.row * tiles.step - tiles.top, place.column * tiles.step - tiles.left
+
+
+@inlined
+def corner(array: Pointer, tiles: Tiles, place: Place) -> Pointer:
     """A tile's first pixel, which may lie outside the image."""
-    top, left = row * tiles.step - tiles.top, column * tiles.step - tiles.left
-    offset = image * tiles.image_stride + top * tiles.row_stride + left * tiles.pixel_stride
+    top, left = top_left(tiles, place)
+    offset = place.image * tiles.image_stride + top * tiles.row_stride + left * tiles.pixel_stride
     return array + (tiles.start + offset)
 
 
 @inlined
-def is_inside(tiles: Tiles, row: int, column: int) -> bool:
-    top, left = row * tiles.step - tiles.top, column * tiles.step - tiles.left
+def is_inside(tiles: Tiles, place: Place) -> bool:
+    top, left = top_left(tiles, place)
     return 0 <= top <= tiles.height - tiles.rows and 0 <= left <= tiles.width - tiles.columns
 
 
-@inlined
+@compiled
 def gather(
-    array: Pointer,
-    tiles: Tiles,
-    image: int,
-    row: int,
-    column: int,
-    columns: int,
-    channels: int,
-    target: Pointer,
-    pitch: int,
+    array: Pointer, tiles: Tiles, place: Place, run: int, channels: int, target: Pointer, pitch: int
 ) -> None:
-    """The pixels of a tile, and of its neighbours up to so many `columns`, each `pitch` apart."""
-    top, left = row * tiles.step - tiles.top, column * tiles.step - tiles.left
+    """The pixels under a `run` of tiles that are one pixel apart, each `pitch` from the next."""
+    (top, left), columns = top_left(tiles, place), tiles.columns + run - 1
     first = min(max(-left, 0), columns)
     end = max(min(tiles.width - left, columns), first)
-    source = corner(array, tiles, image, row, column)
+    source = corner(array, tiles, place)
     for i in range(top, top + tiles.rows):
         if not 0 <= i < tiles.height:
             clear(target, columns * pitch)
@@ -74,14 +74,12 @@ def gather(
         source, target = source + tiles.row_stride, target + columns * pitch
 
 
-@inlined
+@compiled
 def scatter(
     array: Pointer,
     tiles: Tiles,
-    image: int,
-    row: int,
-    column: int,
-    columns: int,
+    place: Place,
+    run: int,
     channels: int,
     source: Pointer,
     pitch: int,
@@ -89,9 +87,8 @@ def scatter(
     floor: Vector,
 ) -> None:
     """The way back, for the pixels inside the image, with a bias that is in scratch memory."""
-    top, left = row * tiles.step, column * tiles.step
-    inside = min(columns, tiles.width - left)
-    array = corner(array, tiles, image, row, column)
+    (top, left), columns = top_left(tiles, place), tiles.columns + run - 1
+    inside, array = min(columns, tiles.width - left), corner(array, tiles, place)
     # Storing part of a vector is slow, so a pixel spills into the next if that is written here too.
     spill = channels if channels == tiles.pixel_stride else 0
     for i in range(min(tiles.rows, tiles.height - top)):

@@ -5,7 +5,7 @@ G and A evaluate polynomials at so many points, and B interpolates.
 """
 
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import types
@@ -26,6 +26,15 @@ from jaxconv.ops.cpu.plans import TRANSFORMS
 from jaxconv.ops.cpu.target import LANES
 
 _POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)  # and infinity. More would cost float32 too much accuracy
+
+
+class Square(NamedTuple):
+    """Of pixels or points: each is `pitch` from the next in its row, and rows are `row` apart."""
+
+    first: Pointer
+    side: int
+    pitch: int
+    row: int
 
 
 def factors(kind: str, points: int, terms: int) -> list[np.ndarray]:
@@ -99,43 +108,20 @@ def _switch(_: Any, number: Any, operands: Any) -> Any:
 
 
 @compiled
-def _along_lines(
-    number: int,
-    lines: int,
-    channels: int,
-    source: Pointer,
-    source_line: int,
-    source_step: int,
-    target: Pointer,
-    target_line: int,
-    target_step: int,
-) -> None:
-    """A line's pixels are a `step` apart, and the lines a `line`."""
-    _switch(
-        number,
-        (lines, channels, source, source_line, source_step, target, target_line, target_step),
-    )
+def _down_columns(number: int, columns: int, channels: int, source: Square, target: Square) -> None:
+    reading = source.first, source.pitch, source.row
+    _switch(number, (columns, channels, *reading, target.first, target.pitch, target.row))
 
 
 @inlined
-def transform(
-    number: int,
-    source: Pointer,
-    source_side: int,
-    source_pitch: int,
-    source_row: int,
-    between: Pointer,
-    target: Pointer,
-    target_side: int,
-    target_pitch: int,
-    channels: int,
-) -> None:
-    """A square of pixels, each `pitch` from the next: down its columns, and then along its rows."""
+def _transposed(square: Square) -> Square:
+    return Square(square.first, square.side, square.row, square.pitch)
+
+
+@inlined
+def transform(number: int, source: Square, room: Pointer, target: Square, channels: int) -> None:
+    """Down the columns into `room`, and from there along the rows."""
     pitch = channels + -channels % LANES
-    row, target_row = source_side * pitch, target_side * target_pitch
-    _along_lines(
-        number, source_side, channels, source, source_pitch, source_row, between, pitch, row
-    )
-    _along_lines(
-        number, target_side, channels, between, row, pitch, target, target_row, target_pitch
-    )
+    between = Square(room, source.side, pitch, source.side * pitch)
+    _down_columns(number, source.side, channels, source, between)
+    _down_columns(number, target.side, channels, _transposed(between), _transposed(target))
