@@ -1,8 +1,9 @@
 from . import analysis, cli, data, evaluation, interop, models, ops, training
-from .api import boost, cross_validate, evaluate, fit, load
+from .api import boost, cross_validate, evaluate, fit
 from .classifier import Classifier
 from .cli.process import tune_process
 from .errors import UserError
+from .loading import load
 from .parallel.devices import default_precision, find_devices
 from .parallel.layout import Layout, to_host
 from .parallel.processes import join_processes

@@ -6,15 +6,14 @@ from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any
 
-import flax.linen as nn
 import numpy as np
 import optax
 
-from jaxconv import interop, models, training
+from jaxconv import training
 from jaxconv.analysis import boosting
-from jaxconv.classifier import DESCRIPTION, TREES, WEIGHTS, Classifier
+from jaxconv.classifier import Classifier
 from jaxconv.console import note
 from jaxconv.data import Dataset, open_dataset
 from jaxconv.data.examples import check_trainable
@@ -24,22 +23,14 @@ from jaxconv.errors import UserError
 from jaxconv.evaluation import scoring
 from jaxconv.evaluation.metrics import Evaluation, balance_of
 from jaxconv.files import as_json, check_unused, local_path, read_json
-from jaxconv.models import ConvNet
-from jaxconv.models.calling import Variables, check_module, has_own_code
-from jaxconv.models.description import describe
+from jaxconv.loading import Source, load
+from jaxconv.models.calling import Variables
 from jaxconv.outputs import Outputs, check_outside
 from jaxconv.parallel import processes
 from jaxconv.parallel.devices import find_devices
-from jaxconv.planning import defaults
 from jaxconv.planning.config import TrainConfig
-from jaxconv.planning.facts import Facts
-from jaxconv.planning.network import Start
-from jaxconv.planning.transfer import check_same_weights
 from jaxconv.runs.callbacks import Callback, with_state
-
-Source = str | Path | Classifier
-Model = nn.Module | str | Classifier | None
-Checkpoint = Literal["best", "latest"]
+from jaxconv.starting import Model, default_model, starting_point, with_solver
 
 
 def fit(
@@ -83,9 +74,9 @@ def fit(
     dataset = _training_data(data, val, config.table_options)
     _check_folders(dataset, out, config.cache_dir)
     if model is None and not config.weights and variables is None:
-        model, config = _default_model(dataset, config, out)
-    start = _starting_point(model, config, variables)
-    config = _with_solver(config, start.model)
+        model, config = default_model(dataset, config, out)
+    start = starting_point(model, config, variables)
+    config = with_solver(config, start.model)
     with ExitStack() as stack:
         folder = local_path(out or stack.enter_context(tempfile.TemporaryDirectory()))
         return run(start, dataset, config, folder, devices, optimizer, loss, callbacks)
@@ -112,7 +103,7 @@ def cross_validate(
     outputs.check(out / "summary.json")
     if model is None and not config.weights:  # once, so that all folds have the same
         check_trainable(dataset)
-        model, config = _default_model(dataset, config, out / "fold1")
+        model, config = default_model(dataset, config, out / "fold1")
     fresh = [(x, deepcopy(x.state_dict())) for x in with_state(options.get("callbacks", ()))]
     for fold in range(1, folds + 1):
         note(f"Fold {fold} of {config.folds}")
@@ -143,55 +134,6 @@ def cross_validate(
         parts += [balance_of(summary)] if all(x.get("is_uneven") for x in summaries) else []
         print(", ".join(filter(None, [*parts, summary["method"]])))
     return summary
-
-
-def load(
-    source: Source, model: nn.Module | None = None, checkpoint: Checkpoint | None = None
-) -> Classifier:
-    """Open a run, a model folder, `hf:OWNER/NAME`, or a .safetensors, .pth or .caffemodel file.
-
-    Args:
-        model: only for a user's own module, and for a caffemodel that lacks its network.
-        checkpoint: of a run, in place of its finished model. A run that is unfinished or still
-            going opens at the best on validation, or at the latest if it has not validated.
-
-    >>> jaxconv.load("runs/photos").classes
-    ['cat', 'dog']
-    """
-    if checkpoint not in (None, *get_args(Checkpoint)):
-        raise UserError(f"a checkpoint is best or latest, not {checkpoint!r}")
-    is_local = not isinstance(source, Classifier) and not str(source).startswith("hf:")
-    if is_local and ((run := local_path(str(source))) / "checkpoints").exists():
-        is_unfinished = not (run / "summary.json").exists() and any(run.glob("checkpoints/[0-9]*"))
-        if checkpoint or is_unfinished:
-            from jaxconv.runs.opening import open_checkpoint
-
-            return open_checkpoint(run, checkpoint or "best", model)
-    elif checkpoint:
-        raise UserError(f"{source} is not a run with checkpoints: leave out --checkpoint")
-    if isinstance(source, Classifier):
-        return source
-    if not is_local:
-        return interop.pytorch.load_from_hub(str(source).removeprefix("hf:"))
-    path = local_path(source)
-    for folder in (path.parent,) if path.name in (DESCRIPTION, WEIGHTS) else (path, path / "model"):
-        if (folder / DESCRIPTION).exists():
-            kind = boosting.BoostedClassifier if (folder / TREES).exists() else Classifier
-            return kind.open(folder, model)
-    if path.is_file() and path.name.lower().endswith(interop.pytorch.SUFFIXES):
-        return interop.pytorch.load(path)
-    if path.is_file() and path.suffix.lower() in (".caffemodel", ".h5", ""):
-        return interop.caffe.load(
-            None, path, fallback=model if isinstance(model, ConvNet) else None
-        )
-    if (path / "summary.json").exists() and (path / "config.json").exists():
-        raise UserError(f"{path} has lost its model: its training command makes it again")
-    if (path / "config.json").exists() and (path / "checkpoints").exists():
-        raise UserError(f"{path} has no checkpoint yet: let its training command run on")
-    if (path / "fold1").exists():
-        raise UserError(f"{path} holds a model for each fold: give one, such as {path / 'fold1'}")
-    problem = f"it holds no {DESCRIPTION}" if path.exists() else "no such file or folder"
-    raise UserError(f"{path} is not a run or a model: {problem}")
 
 
 def evaluate(
@@ -241,39 +183,6 @@ def _check_folders(dataset: Dataset, out: str | Path | None, cache_dir: str | No
         check_not_a_class(folder, dataset.classes)
 
 
-def _default_model(
-    dataset: Dataset, config: TrainConfig, out: str | Path | None
-) -> tuple[Model, TrainConfig]:
-    """A model, or None with weights among the settings. A run keeps what it began with."""
-    from jaxconv.runs.folder import RunFolder
-
-    stored = RunFolder(local_path(out)).stored if out else None
-    if stored and "weights" in stored.get("recipe", ()):
-        return None, config.with_defaults(**stored["recipe"])
-    smallcnn = models.SmallCNN(len(dataset.classes))
-    was_smallcnn = stored and stored["network"] == describe(smallcnn)
-    if config.solver and not was_smallcnn and (net := interop.caffe.solver_network(config.solver)):
-        note(f"Model: the net of {config.solver}, from scratch")
-        return net[0], config.with_defaults(normalize=net[1])
-    if stored or config.solver:
-        note("Model: smallcnn")
-        return smallcnn, config
-    choice = defaults.choose_model(Facts.from_sample(dataset, config.bands), config)
-    note(choice.explanation)
-    return choice.model, config.with_defaults(**choice.recipe)
-
-
-def _with_solver(config: TrainConfig, model: nn.Module) -> TrainConfig:
-    """A solver was asked for, so it wins over a recipe. Settings that are given win over it."""
-    if not config.solver:
-        return config
-    table = model if isinstance(model, ConvNet) else None
-    settings, given = interop.caffe.solver_settings(config.solver, table), config.given()
-    for name in {"lr_mult", "decay_mult"} & set(settings) & set(given):
-        given[name] = settings[name] + given[name]  # of rules, the last one wins
-    return TrainConfig(**given).with_defaults(**settings).with_defaults(**config.values())
-
-
 def _check_arguments(
     config: TrainConfig, val: object, optimizer: object, loss: object, callbacks: object
 ) -> None:
@@ -289,37 +198,6 @@ def _check_arguments(
         raise UserError(f"`loss=` takes a function of logits and labels, not {loss!r}")
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise UserError("`callbacks=` takes a list of functions of the state and the metrics")
-
-
-def _starting_point(model: Model, config: TrainConfig, variables: Variables | None) -> Start:
-    network, weights = models.by_name(model) if isinstance(model, str) else model, config.weights
-    sources = [isinstance(network, Classifier), bool(weights), variables is not None]
-    if sources.count(True) > 1 or (network is None and not weights):
-        raise UserError("give a model, and at most one of a Classifier, `weights` and `variables`")
-    if isinstance(network, Classifier):
-        source = network
-    elif weights:
-        is_needed = weights.lower().endswith(".caffemodel") or (network and has_own_code(network))
-        try:
-            source = load(weights, network if is_needed else None)
-        except UserError as error:
-            if weights != defaults.WEIGHTS or "weights" in config.given():
-                raise
-            raise UserError(
-                f"{error}\nThe default weights need the network once. To train from scratch "
-                "without them, pass --model smallcnn"
-            ) from error
-        if isinstance(network, ConvNet) and isinstance(source.model, ConvNet):
-            check_same_weights(network, source, weights)
-        elif network not in (None, source.model):
-            raise UserError(f"{weights} brings its own network: leave out the model")
-    else:
-        assert network is not None
-        check_module(network)
-        return Start(network, variables=variables)
-    if type(source) is not Classifier:
-        raise UserError("trees cannot be fine-tuned: give the network that they were grown on")
-    return Start(source.model, source)
 
 
 def _training_data(data: Data, val: Data | None, table_options: dict[str, Any]) -> Dataset:

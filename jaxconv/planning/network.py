@@ -2,6 +2,7 @@
 
 import glob
 from dataclasses import dataclass
+from functools import cached_property
 from math import inf, prod
 
 import flax.linen as nn
@@ -96,7 +97,7 @@ class Network:
         rates = flatten_dict(self.lr_mult)
         return [glob.escape("/".join(path)) for path, rate in rates.items() if not rate]
 
-    @property
+    @cached_property
     def frozen_variables(self) -> Variables:
         """The given parameters that stay as they are, which no checkpoint need hold."""
         rates, given = flatten_dict(self.lr_mult), (self.variables or {}).get("params", {})

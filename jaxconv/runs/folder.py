@@ -125,7 +125,8 @@ class RunFolder:
                 self._delete_computed()
             request = {name: getattr(asked, name) for name in DEFAULTS}
             facts = {"asked": request, "settings": settings, "split_rule": self.split_rule}
-            facts["recipe"] = {k: x for k, x in asked.values().items() if k not in asked.given()}
+            given = asked.given()
+            facts["recipe"] = {k: x for k, x in asked.values().items() if k not in given}
             write_json(self.config, facts | run_identity)
             untrained.write(self.path / UNTRAINED)
         barrier("the folder is ours")
