@@ -46,11 +46,13 @@ def real_data():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_caches(tmp_path_factory):
+def private_caches(tmp_path_factory, pytestconfig):
     compiled = str(tmp_path_factory.mktemp("compiled"))
     jax.config.update("jax_compilation_cache_dir", compiled)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-    os.environ["JAXCONV_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["JAXCONV_CACHE"] = str(cache := tmp_path_factory.mktemp("cache"))
+    # Kernels are stored under a digest of their source, so all tests may share them.
+    (cache / "kernels").symlink_to(pytestconfig.cache.mkdir("kernels"))
 
 
 @contextmanager

@@ -22,6 +22,8 @@ def tune_process() -> None:
     import absl.logging  # noqa: F401 (it must make its own logger)
     import jax
 
+    from jaxconv.ops.cpu import calls
+
     for name in ("absl", "asyncio"):  # orbax logs a traceback for each error that it also raises
         logging.getLogger(name).setLevel(logging.CRITICAL)
     warnings.filterwarnings("ignore", module="PIL")  # of damaged metadata, which is not used
@@ -33,6 +35,7 @@ def tune_process() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
     # A CPU device then frees its temporaries before it takes the next. Several still overlap.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
+    calls.huge_page_reach = 4
 
 
 def _without_late_callbacks(failure: Any) -> None:

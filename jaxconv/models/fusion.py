@@ -22,7 +22,7 @@ def fused(layers: Sequence[Layer]) -> Iterator[Callable[[Array, Pass], Array]]:
     while rest:
         # A ReLU and max pooling commute, gradients included, and the pooled map is the smaller.
         if found := take(BatchNorm, ReLU, MaxPool):
-            yield partial(found[2], after=found[0], relu=True)
+            yield partial(found[2], norm=found[0], relu=True)
         elif found := take(ReLU, MaxPool):
             yield partial(found[1], relu=True)
         elif found := take(Conv, ReLU, MaxPool):

@@ -337,10 +337,11 @@ class Pool(Layer, Sliding):
 @dataclass(frozen=True)
 class MaxPool(Pool):
     def __call__(
-        self, x: Array, run: Pass, after: BatchNorm | None = None, relu: bool = False
+        self, x: Array, run: Pass, norm: BatchNorm | None = None, relu: bool = False
     ) -> Array:
-        padding, norm = self.padding(x.shape[1:]), after.norm(x, run) if after else None
-        return ops.max_pool(x, self.size, self.stride, padding, run.plain, norm=norm, relu=relu)
+        """It may compute the batch norm before it, and the ReLU after it."""
+        padding, before = self.padding(x.shape[1:]), norm.norm(x, run) if norm else None
+        return ops.max_pool(x, self.size, self.stride, padding, run.plain, norm=before, relu=relu)
 
 
 @dataclass(frozen=True)

@@ -30,8 +30,8 @@ def _gelu(x: Array) -> Array:
 def _gelu_derivative(tangent: Array, y: Array, x: Array) -> Array:
     """XLA would keep the error function's values for this too, a third of the layer's memory."""
     density, is_small = jnp.exp(-0.5 * x * x) / (2 * pi) ** 0.5, jnp.abs(x) < 1e-3
-    below = jnp.where(is_small, 0.5 + x * density, y / jnp.where(is_small, 1, x))
-    return tangent * (below + x * density)
+    cumulative = jnp.where(is_small, 0.5 + x * density, y / jnp.where(is_small, 1, x))
+    return tangent * (cumulative + x * density)
 
 
 _gelu_on_cpu = jax.custom_jvp(_gelu)

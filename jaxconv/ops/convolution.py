@@ -14,6 +14,7 @@ from jaxconv.ops.definitions import correlation, finished
 from jaxconv.ops.windows import (
     NO_PADDING,
     Padding,
+    checked_window,
     output_size,
     pad_maps,
     space_to_depth,
@@ -36,7 +37,9 @@ def conv(
     relu: bool = False,
 ) -> Array:
     """Cross-correlate NHWC maps with an HWIO kernel, where I = input channels / groups."""
-    chex.assert_rank([x, kernel], 4)
+    padding, relu = checked_window(x, 1, stride, padding), bool(relu)
+    chex.assert_rank(kernel, 4)
+    chex.assert_type(kernel, x.dtype)
     chex.assert_axis_dimension(x, 3, kernel.shape[2] * groups)
     is_depthwise = 1 < groups == x.shape[3] == kernel.shape[3]
 
@@ -50,6 +53,8 @@ def conv(
         return finished(jnp.concatenate([*maps], 3), bias, relu)
 
     def on_cpu(x: Array) -> Array:
+        if stride > max(depthwise.LARGEST_STRIDE, 0 if is_depthwise else min(kernel.shape[:2])):
+            return definition(x)  # the kernels would spend their time on the gaps
         if is_depthwise:
             return depthwise.conv(x, kernel, bias, stride, padding, relu)
         return kernels.conv(x, kernel, bias, stride, padding, relu)
@@ -64,12 +69,15 @@ def dense(
 ) -> Array:
     """(batch, inputs) times (inputs, outputs)."""
     chex.assert_shape([x, kernel], [(None, len(kernel)), (None, None)])
+    x, kernel = (jnp.asarray(operand, jnp.result_type(x, kernel)) for operand in (x, kernel))
 
     def definition(x: Array) -> Array:
         return finished(x @ kernel, bias, relu)
 
     def on_cpu(x: Array) -> Array:
-        return kernels.conv(x[None, None], kernel[None, None], bias, 1, NO_PADDING, relu)[0, 0]
+        return kernels.conv(x[None, None], kernel[None, None], bias, 1, NO_PADDING, bool(relu))[
+            0, 0
+        ]
 
     # For one example XLA streams the kernel from memory as fast as it can be read.
     return platforms.choose(

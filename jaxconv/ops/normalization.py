@@ -1,5 +1,6 @@
 """Layer norm, and what batch norm is made of: each channel's moments, gain and bias."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -7,6 +8,7 @@ from jax import Array, lax
 
 from jaxconv.ops import platforms
 from jaxconv.ops.cpu import channels as kernels
+from jaxconv.ops.definitions import normalized
 from jaxconv.ops.windows import spread, widened
 
 
@@ -17,30 +19,24 @@ class Norm(NamedTuple):
     gain: Array
     bias: Array
 
-    def gain_and_bias(self) -> tuple[Array, Array]:
-        return self.gain, self.bias - self.mean * self.gain
 
+def moments(x: Array, plain: bool = False) -> tuple[Array, Array]:
+    """Each channel's mean, and that of its square, in at least float32."""
 
-def moments(x: Array, plain: bool = False) -> Array:
-    """(2, channels): the mean of x and that of its square, in at least float32."""
-
-    def definition(x: Array) -> Array:
+    def definition(x: Array) -> tuple[Array, Array]:
         rows = x.reshape(-1, x.shape[-1])
-        return jnp.stack([rows.mean(0), (rows * rows).mean(0)])
+        return rows.mean(0), (rows * rows).mean(0)
 
-    return platforms.choose(
-        widened(x), plain, definition=definition, cpu=lambda x: kernels.moments(definition, x)
-    )
+    on_cpu = partial(kernels.moments, definition)
+    return platforms.choose(widened(x), plain, definition=definition, cpu=on_cpu)  # type: ignore[return-value]
 
 
 def normalize(x: Array, norm: Norm, plain: bool = False) -> Array:
-    def definition(x: Array) -> Array:
-        wide = widened(x)
-        mean, gain, bias = (spread(values, wide) for values in norm)
-        return ((wide - mean) * gain + bias).astype(x.dtype)
-
     return platforms.choose(
-        x, plain, definition=definition, cpu=lambda x: kernels.affine(x, *norm.gain_and_bias())
+        x,
+        plain,
+        definition=lambda x: normalized(x, *norm),
+        cpu=lambda x: kernels.normalize(x, *norm),
     )
 
 
@@ -52,7 +48,8 @@ def affine(x: Array, gain: Array, bias: Array | None = None, plain: bool = False
         return y if bias is None else y + spread(bias, y)
 
     def on_cpu(x: Array) -> Array:
-        return kernels.affine(x, gain, jnp.zeros_like(gain) if bias is None else bias)
+        zeros = jnp.zeros_like(gain)
+        return kernels.normalize(x, zeros, gain, zeros if bias is None else bias)
 
     return platforms.choose(x, plain, definition=definition, cpu=on_cpu)
 

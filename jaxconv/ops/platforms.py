@@ -20,7 +20,7 @@ def choose(
         return definition(x)  # type: ignore[no-any-return]
     forms = {"cuda": cuda} if cuda else {}
     if x.dtype in _KERNEL_TYPES and os.name == "posix":
-        forms["cpu"] = lambda x: cpu(x).astype(x.dtype)
+        forms["cpu"] = lambda x: jax.tree.map(lambda y: y.astype(x.dtype), cpu(x))
     return by_platform(x, default=definition, **forms)
 
 

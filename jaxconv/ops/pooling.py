@@ -11,7 +11,15 @@ from jaxconv.ops import activation, platforms
 from jaxconv.ops.cpu import depthwise
 from jaxconv.ops.cpu import pooling as kernels
 from jaxconv.ops.normalization import Norm, normalize
-from jaxconv.ops.windows import NO_PADDING, Padding, output_size, pad_maps, widened, window_slices
+from jaxconv.ops.windows import (
+    NO_PADDING,
+    Padding,
+    checked_window,
+    output_size,
+    pad_maps,
+    widened,
+    window_slices,
+)
 
 
 def max_pool(
@@ -28,6 +36,7 @@ def max_pool(
 
     A `norm` comes before it, and the `relu` after it.
     """
+    padding = checked_window(x, size, stride, padding)
 
     def with_neighbours(pool: platforms.Form, x: Array) -> Array:
         y = pool(normalize(x, norm, plain=True) if norm else x)
@@ -40,11 +49,10 @@ def max_pool(
         return _max_of_slices(x, x.shape[1:3], size, stride, padding)
 
     def on_cpu(x: Array) -> Array:
-        line = norm.gain_and_bias() if norm else ()
-        return kernels.max_pool(of_windows, x, size, stride, padding, relu, *line)
+        return kernels.max_pool(of_windows, x, size, stride, padding, norm, bool(relu))
 
     definition, on_cuda = (partial(with_neighbours, pool) for pool in (of_windows, of_slices))
-    if min(output_size(x, (size, size), padding, stride)) < 1:
+    if min(output_size(x, (size, size), padding, stride)) < 1 or size > kernels.LARGEST_WINDOW:
         return definition(x)
     return platforms.choose(x, plain, definition=definition, cpu=on_cpu, cuda=on_cuda)
 
@@ -53,6 +61,7 @@ def avg_pool(
     x: Array, size: int, stride: int, padding: Padding = NO_PADDING, plain: bool = False
 ) -> Array:
     """Each window's sum over its `window_areas`."""
+    padding = checked_window(x, size, stride, padding)
 
     def definition(x: Array) -> Array:
         return lax.reduce_window(x, 0.0, lax.add, *_window(size, stride, padding))
@@ -61,7 +70,8 @@ def avg_pool(
         ones = jnp.ones((size, size, 1, x.shape[3]), "f4")
         return depthwise.conv(x, ones, None, stride, padding, relu=False)
 
-    overlap = size > stride and min(output_size(x, (size, size), padding, stride)) > 1
+    overlap = stride < min(size, depthwise.LARGEST_STRIDE + 1)
+    overlap &= min(output_size(x, (size, size), padding, stride)) > 1
     total = platforms.choose(widened(x), plain or not overlap, definition=definition, cpu=on_cpu)
     areas = window_areas(x.shape[1:], size, stride, padding)
     return (total / jnp.asarray(areas[None, :, :, None], total.dtype)).astype(x.dtype)

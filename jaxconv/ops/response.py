@@ -1,7 +1,9 @@
 """Local response normalisation across channels."""
 
 from functools import partial, reduce
+from operator import index
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,6 +22,7 @@ def lrn(
     The window is centred, and cut off at the ends of each of `groups` blocks of channels. `scale`
     is the alpha of Krizhevsky, Sutskever and Hinton, and alpha / size of Caffe and PyTorch.
     """
+    chex.assert_scalar_positive(index(size))
 
     def definition(x: Array) -> Array:
         wide, window = widened(x), (1,) * (x.ndim - 1) + (size,)
@@ -33,9 +36,8 @@ def lrn(
     if plain or not x.size:
         return definition(blocks).reshape(x.shape)
     on_cpu = partial(kernels.lrn, definition, size=size, scale=scale, k=k)
-    return platforms.choose(blocks, beta != kernels.BETA, definition=tuned, cpu=on_cpu).reshape(
-        x.shape
-    )
+    cpu = on_cpu if beta == kernels.BETA else tuned
+    return platforms.choose(blocks, plain, definition=tuned, cpu=cpu).reshape(x.shape)
 
 
 def _band(x: Array, size: int) -> Array:

@@ -1,5 +1,8 @@
 """Padding and windows: what the tuned operators are built from."""
 
+from operator import index
+
+import chex
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -7,6 +10,14 @@ Padding = tuple[tuple[int, int], tuple[int, int]]
 """((top, bottom), (left, right)). A negative amount crops."""
 
 NO_PADDING: Padding = ((0, 0), (0, 0))
+
+
+def checked_window(x: Array, size: int, stride: int, padding: Padding) -> Padding:
+    """The padding as tuples. A kernel would trust numbers that make no sense."""
+    chex.assert_rank(x, 4)
+    chex.assert_scalar_positive(min(index(size), index(stride)))
+    (top, bottom), (left, right) = (map(index, sides) for sides in padding)
+    return (top, bottom), (left, right)
 
 
 def pad_maps(x: Array, padding: Padding, value: float = 0) -> Array:

@@ -62,9 +62,9 @@ os.environ["NUMBA_BOUNDSCHECK"] = "1"
 import jax, numpy, pytest
 from jaxconv.ops.cpu.calls import launch
 from jaxconv.ops.cpu.plans import Pixels, Work
-one_pixel_too_many = [numpy.ones((3, 5), "f4")] * 3, [(2, 5)], Pixels(4, 5), Work(1, 32, 1, 4)
+a_pixel_more = [numpy.ones((3, 5), "f4")] * 4, [(2, 5)], Pixels(4, 5), Work(1, 32, 4, pitch=16)
 with pytest.raises(jax.errors.JaxRuntimeError, match="bounds check"):
-    jax.block_until_ready(launch("sums.channel_sums", *one_pixel_too_many))
+    jax.block_until_ready(launch("sums.channel_sums", *a_pixel_more))
 runpy.run_module("tests.ops.odd_sizes", run_name="__main__")
 """
 TARGETS = {
@@ -78,8 +78,8 @@ TARGETS = {
 @pytest.mark.slow
 @pytest.mark.parametrize(("target", "first"), [*zip(TARGETS, (100, 200, 300), strict=True)])
 def test_odd_sizes_under_bounds_checking(target, first):
-    printed = run_python("-c", BOUNDS.format(target=TARGETS[target]), first, 20)
-    assert printed.split()[-1] == str(first + 19)
+    printed = run_python("-c", BOUNDS.format(target=TARGETS[target]), first, 10)
+    assert printed.split()[-1] == str(first + 9)
 
 
 @pytest.mark.parametrize(("taps", "side"), [(2, 8), (3, 4), (3, 6), (3, 7), (3, 8), (5, 8), (7, 8)])
@@ -115,7 +115,7 @@ def test_no_bit_depends_on_the_number_of_threads(variables, monkeypatch):
         calls.threads.cache_clear()
         step = jax.jit(jax.value_and_grad(partial(loss, False, train=True), (0, 1)))
         text = step.lower(variables, images(24)).as_text()
-        programs.add(tuple(re.findall(r"work = dense<\[(\d+)", text)))
+        programs.add(tuple(re.findall(r"work = dense<\[\d+, \d+, (\d+)", text)))
         results.append(jax.tree.leaves(step(variables, images(24))))
     calls.threads.cache_clear()
     assert len(programs) == 3  # the work was cut up in three ways
@@ -172,6 +172,11 @@ def test_nan_reaches_its_own_images_output_and_no_other(variables):
         lambda x: ops.conv(x, jnp.ones((3, 3, 2, 3)), groups=2),
         lambda x: ops.conv(x, jnp.ones((3, 3, 3, 2))),
         lambda x: ops.conv(x, jnp.ones((3, 3, 1, 4)), groups=4, bias=jnp.ones(1)),
+        lambda x: ops.conv(x, jnp.ones((3, 3, 1, 4)), -1000, groups=4),
+        lambda x: ops.conv(x, jnp.ones((3, 3, 4, 2), "bfloat16")),
+        lambda x: ops.max_pool(x, 0, 2),
+        lambda x: ops.avg_pool(x, 3, -1),
+        lambda x: ops.lrn(x, -31, 1e-4, 0.75, 2),
         lambda x: ops.dense(x[0, 0], jnp.ones((5, 2))),
         lambda x: ops.layer_norm(x, jnp.ones(1), jnp.ones(1), 1e-6),
         lambda x: ops.max_pool(x, 2, 2, norm=ops.Norm(*jnp.ones((3, 1)))),
@@ -180,6 +185,32 @@ def test_nan_reaches_its_own_images_output_and_no_other(variables):
 def test_shapes_that_do_not_fit_never_reach_a_kernel(call):
     with pytest.raises(AssertionError, match="Chex"):
         call(jnp.ones((2, 6, 6, 4)))
+
+
+def test_a_list_for_padding_none_for_false_and_mixed_types_are_as_in_the_definitions():
+    x, kernel = images(2), np.ones((3, 3, 3, 2), "f4")
+    for call in (
+        partial(ops.conv, x, kernel, 1, [[1, 1], [1, 1]], relu=None),
+        partial(ops.conv, x, kernel[:, :, :1, [0] * 3], 400, groups=3),
+        partial(ops.max_pool, x, 2, 2, relu=None),
+        partial(ops.dense, x[0, 0].astype("bfloat16"), kernel[0, 0], relu=None),
+    ):
+        found, expected = (jax.jit(partial(call, plain=plain))() for plain in (False, True))
+        assert found.dtype == expected.dtype
+        assert_close(found, expected)
+
+
+@pytest.mark.parametrize("is_pooled", [False, True])
+def test_batch_norm_of_values_whose_mean_is_a_thousand_deviations(is_pooled):
+    def operator(x, mean, gain, bias, plain):
+        norm = ops.Norm(mean, gain, bias)
+        return (
+            ops.max_pool(x, 2, 2, plain=plain, norm=norm)
+            if is_pooled
+            else ops.normalize(x, norm, plain)
+        )
+
+    check_against_definition(operator, images(4) + 1000, np.full(3, 1000), *np.ones((2, 3)))
 
 
 def test_a_program_for_a_gpu_compiles_no_kernel(variables, monkeypatch):

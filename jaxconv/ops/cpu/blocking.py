@@ -9,8 +9,10 @@ from functools import lru_cache
 from itertools import product
 from math import prod
 from operator import mul
+from typing import NamedTuple
 
 from jaxconv.ops.cpu.plans import (
+    ROWS,
     SPARE,
     TRANSFORMS,
     Convolution,
@@ -21,19 +23,26 @@ from jaxconv.ops.cpu.plans import (
 )
 from jaxconv.ops.windows import NO_PADDING, Padding
 
-COSTS = {
-    "multiply-add": 1,
-    "float of a sum that is taken up again": 3,
-    "float moved": 8,
-    "float moved, times the share of the second cache that the blocks fill": 4,
-    "tile transformed": 3500,
-    "pixel of which a part is moved": 250,
-    "row of a large kernel of which a part is moved": 800,
-    "multiply-add, times the share of the second cache that one point's blocks fill": 0.06,
-    "float moved, times the share of the third cache that the blocks fill": 14,
-    "task": 5000,
-}
-"""Fitted to the times of common layers with AVX2. Near the best blocks the time is flat."""
+
+class Costs(NamedTuple):
+    """Of one of each, in the time of a multiply-add; or how many of each a task has.
+
+    They are fitted to the times of common layers with AVX2. Near the best blocks the time is flat.
+    Those in a cache are weighted by the share of that cache which the blocks fill.
+    """
+
+    multiply_add: float = 1
+    multiply_add_in_cache: float = 0.06
+    sum_taken_up_again: float = 3
+    move: float = 8
+    move_in_second_cache: float = 4
+    move_in_third_cache: float = 14
+    tile_transformed: float = 3500
+    pixel_moved_in_part: float = 250
+    large_kernels_row_moved_in_part: float = 800
+    task: float = 5000
+
+
 _SECOND_CACHE, _THIRD_CACHE = 1 << 17, 1 << 21  # the floats that a thread can count on
 _DEPTH = 384  # of a product, so that a panel stays in the first-level cache
 _MOST_PARTS, _PART_TILES = 32, 128
@@ -100,7 +109,7 @@ def _candidates(plan: Convolution) -> Iterator[tuple[int, int, int]]:
         rows = _blocks(-(-plan.tiles // plan.parts), 96, 48)
         inputs = _blocks(plan.inputs, (512 if plan.side == 1 else 256) // taps, 32 // taps, 2)
     else:
-        rows = _blocks(plan.tiles, 768 if plan.side == 1 else 192, 24, 6)
+        rows = _blocks(plan.tiles, 768 if plan.side == 1 else 192, 24, ROWS)
         most = _DEPTH // taps if plan.side == 1 else 128
         inputs = _blocks(plan.inputs, most, most if taps > 1 else 24)
     return product(rows, inputs, outputs)
@@ -111,15 +120,15 @@ def _best_work(plan: Convolution, threads: int) -> tuple[float, Work]:
         tasks, amounts = _amounts(plan, threads, *block)
         # Threads do not start or run alike, so one of them ends a part of a task late.
         rounds = -(-tasks // threads) + 0.1 * (threads > 1)
-        return rounds * sum(map(mul, amounts, COSTS.values())), Work(tasks, 0, threads, *block)
+        return rounds * sum(map(mul, amounts, Costs())), Work(tasks, 0, *block)
 
     return min(map(estimate, _candidates(plan)))
 
 
 def _amounts(
     plan: Convolution, threads: int, rows: int, inputs: int, outputs: int
-) -> tuple[int, tuple[float, ...]]:
-    """The number of tasks, and how much one has of each of the COSTS."""
+) -> tuple[int, Costs]:
+    """The number of tasks, and what one of them does."""
     points, taps, is_direct = plan.side**2, plan.w.rows * plan.w.columns, plan.side == 1
     depth, columns = inputs * (taps if is_direct else 1), outputs + -outputs % 8
     input_blocks, tasks = -(-plan.inputs // inputs), plan.groups * -(-plan.outputs // outputs)
@@ -140,15 +149,15 @@ def _amounts(
     pixels, is_cut = rows * plan.y.rows**2, outputs < plan.outputs
     is_far = taps * plan.inputs * plan.outputs > _THIRD_CACHE
     multiplied = products * points * each
-    return tasks, (
-        multiplied,
-        products * points * sums,
-        moved,
-        moved * min(points * sum(sizes) / _SECOND_CACHE, 1),
-        ((x + y) * rows + w * inputs) * (not is_direct),
-        pixels * (y * is_cut + products * (inputs < plan.inputs)),
-        w * inputs * taps * is_cut * is_far,
-        multiplied * sum(sizes) / _SECOND_CACHE,
-        moved * points * sum(sizes) / _THIRD_CACHE,
-        1,
+    return tasks, Costs(
+        multiply_add=multiplied,
+        multiply_add_in_cache=multiplied * sum(sizes) / _SECOND_CACHE,
+        sum_taken_up_again=products * points * sums,
+        move=moved,
+        move_in_second_cache=moved * min(points * sum(sizes) / _SECOND_CACHE, 1),
+        move_in_third_cache=moved * points * sum(sizes) / _THIRD_CACHE,
+        tile_transformed=0 if is_direct else (x + y) * rows + w * inputs,
+        pixel_moved_in_part=pixels * (y * is_cut + products * (inputs < plan.inputs)),
+        large_kernels_row_moved_in_part=w * inputs * taps * is_cut * is_far,
+        task=1,
     )

@@ -1,5 +1,6 @@
 """Calling a kernel from JAX, and giving a pair of kernels their place in differentiation."""
 
+import operator
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -19,6 +20,12 @@ UNUSED: Shape = (1,)
 """The shape of an output that a kernel is told not to write."""
 TASK_FLOATS = 1 << 15
 """What a task of a simple pass over memory should cover, to repay its start."""
+huge_page_reach = 0
+"""How far around a large output, in its own lengths, the kernels ask for huge pages.
+
+XLA's temporaries are one block whose ends are unknown. To reach them is to touch the settings of
+other memory too, so only the process's owner raises this, through `tune_process`.
+"""
 
 
 @cache
@@ -36,10 +43,16 @@ def launch(
     results = jax.ffi.ffi_call(name, shapes, vmap_method="sequential")(
         _registering.bind(first, kernel=name),
         *others,
-        plan=np.array(jax.tree.leaves(plan), np.int64),
-        work=np.array(work, np.int64),
+        plan=_integers(plan),
+        work=_integers((threads(), huge_page_reach, work)),
     )
     return _varying_alike([first, *results])[1:]
+
+
+def _integers(fields: tuple) -> np.ndarray:
+    """A field that is none must raise, since to drop it would move all the others."""
+    leaves = jax.tree.leaves(fields, is_leaf=lambda field: field is None)
+    return np.array([*map(operator.index, leaves)], np.int64)
 
 
 def _varying_alike(arrays: Sequence[Array]) -> list[Array]:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxconv.ops.cpu import linear
-from jaxconv.ops.cpu.calls import launch, threads
+from jaxconv.ops.cpu.calls import launch
 from jaxconv.ops.cpu.channels import add_parts, sums
 from jaxconv.ops.cpu.plans import (
     DEPTHWISE_CHANNELS,
@@ -18,6 +18,8 @@ from jaxconv.ops.cpu.plans import (
 )
 from jaxconv.ops.windows import NO_PADDING, Padding, output_size
 
+LARGEST_STRIDE = 4
+"""A tile of the input grows with the square of it."""
 _TILE_SIDE, _TASK_PIXELS = 4 * STRIP, 1024
 
 
@@ -42,9 +44,8 @@ def _convolve(
     x: Array, kernel: Array, bias: Array, stride: int, padding: Padding, relu: bool = False
 ) -> Array:
     plan, work, shape = _plan(x, kernel, stride, padding)
-    return launch("depthwise.convolve", [x, kernel, bias], [shape], plan._replace(relu=relu), work)[
-        0
-    ]
+    plan = plan._replace(relu=relu)
+    return launch("depthwise.convolve", [x, kernel, bias], [shape], plan, work)[0]
 
 
 def _plan(
@@ -69,4 +70,4 @@ def _plan(
     )
     tiles = -(-_TASK_PIXELS // side**2)
     tasks = -(-plan.tiles // tiles) * -(-channels // DEPTHWISE_CHANNELS)
-    return plan, Work(tasks, depthwise_scratch(plan)[-1], threads(), tiles), shape
+    return plan, Work(tasks, depthwise_scratch(plan)[-1], tiles), shape

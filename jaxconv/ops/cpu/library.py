@@ -49,17 +49,21 @@ def register(kernel: str) -> None:
 
 def _machine_code(kernel: str) -> bytes:
     """A stored copy begins with its digest, since damaged code would crash the process."""
-    path = cache_folder() / "kernels" / _fingerprint() / kernel
-    with suppress(OSError):
-        stored = path.read_bytes()
+    with suppress(OSError, RuntimeError):  # not stored, or no home folder
+        stored = _path(kernel).read_bytes()
         if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
             return stored[_DIGEST_BYTES:]
     code = _compiled(kernel)
-    with suppress(OSError):  # without a cache, each process compiles
+    with suppress(OSError, RuntimeError):  # without a cache, each process compiles
+        path = _path(kernel)
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_name("lock")), replacing(path) as partial:
             partial.write_bytes(hashlib.sha256(code).digest() + code)
     return code
+
+
+def _path(kernel: str) -> Path:
+    return cache_folder() / "kernels" / _fingerprint() / kernel
 
 
 def _compiled(kernel: str) -> bytes:
@@ -74,8 +78,15 @@ def _compiled(kernel: str) -> bytes:
 def _fingerprint() -> str:
     """Of all that the machine code depends on."""
     here = Path(__file__).parent
-    files = [*sorted(here.glob("kernels/*.py")), here / "plans.py", FFI_HEADER]
+    files = [*sorted(here.glob("kernels/*.py")), FFI_HEADER]
+    files += [here / name for name in ("library.py", "plans.py", "target.py")]
     options = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
-    facts = [version("numba"), llvm.get_process_triple(), target.NAME, target.FEATURES]
+    facts = [
+        version("numba"),
+        llvm.llvm_version_info,
+        llvm.get_process_triple(),
+        target.NAME,
+        target.FEATURES,
+    ]
     text = repr([facts, target.LANES, target.REGISTERS, options]).encode()
     return hashlib.sha256(text + b"".join(map(Path.read_bytes, files))).hexdigest()[:16]

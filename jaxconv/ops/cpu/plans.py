@@ -8,6 +8,8 @@ Shape = tuple[int, ...]
 
 SPARE = 16
 """The widest vector. In scratch memory a row may be read and written this far past its end."""
+ROWS = 6
+"""A matrix product keeps so many rows of sums in registers, and reads on to the last of them."""
 STRIP, DEPTHWISE_CHANNELS = 7, 32
 """A depthwise convolution keeps so many pixels' sums in registers, and takes so many channels."""
 
@@ -15,15 +17,20 @@ STRIP, DEPTHWISE_CHANNELS = 7, 32
 class Work(NamedTuple):
     """How a call is cut up, which may depend on the cores. The results never depend on it.
 
-    A task takes a block of `rows` tiles or pixels, `inputs` channels and `outputs` channels.
+    Each of the `tasks` takes a block of so many `rows` (tiles, pixels or lines of them), `inputs`
+    and `outputs`. A thread has `scratch` floats, in which rows of channels are `pitch` apart.
     """
 
     tasks: int
     scratch: int
-    threads: int
     rows: int = 0
     inputs: int = 0
     outputs: int = 0
+    pitch: int = 0
+
+
+def whole_vectors(floats: int) -> int:
+    return floats + -floats % SPARE
 
 
 class Tiles(NamedTuple):
@@ -107,9 +114,9 @@ def convolution_scratch(plan: Convolution, work: Work) -> tuple[Layout, Layout, 
     # An odd number of cache lines between rows, and between planes, spreads them over the cache.
     narrow = (depth + 2 * SPARE - 1) // SPARE * SPARE | SPARE
     wide = (work.outputs + SPARE - 1) // SPARE * SPARE | SPARE
-    rows = work.rows + 5  # a product goes on to the end of its last six rows
+    rows = work.rows + ROWS - 1
     x = Layout(wide, narrow, rows * narrow | SPARE)
-    w = Layout(x.start + points * x.plane, wide, (depth + 5) * wide | SPARE)
+    w = Layout(x.start + points * x.plane, wide, (depth + ROWS - 1) * wide | SPARE)
     y = Layout(w.start + points * w.plane, wide, rows * wide | SPARE)
     room = y.start + points * y.plane
     strip = plan.x.rows * (plan.x.columns + work.rows) * work.inputs if depth > work.inputs else 0
@@ -132,7 +139,7 @@ class Pixels(NamedTuple):
 
 
 class Pooling(NamedTuple):
-    """The windows of `images` maps. It `keeps` for the gradient 0, 1 or 2 arrays."""
+    """The windows of `images` maps. For the gradient it keeps 0, 1 or 2 arrays: see the kernel."""
 
     x: Tiles
     images: int

@@ -5,11 +5,11 @@ way has one such product for each point. The direct way has one, over the pixels
 """
 
 from jaxconv.ops.cpu import plans
-from jaxconv.ops.cpu.kernels.products import ROWS, multiply
+from jaxconv.ops.cpu.kernels.products import multiply
 from jaxconv.ops.cpu.kernels.rows import add_rows, clear, copy, floor_of, write
 from jaxconv.ops.cpu.kernels.tiles import Rows, read_tiles, write_tiles
 from jaxconv.ops.cpu.kernels.vectors import Pointer, compiled, inlined
-from jaxconv.ops.cpu.plans import Convolution, Work
+from jaxconv.ops.cpu.plans import ROWS, Convolution, Work
 
 _layout = compiled(plans.convolution_scratch)
 

@@ -14,9 +14,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from jaxconv.ops.cpu.kernels.memory import ask_for_huge_pages, borrow, give_back
-from jaxconv.ops.cpu.kernels.vectors import POINTER, compiled
+from jaxconv.ops.cpu.kernels.vectors import INT64, POINTER, compiled
 from jaxconv.ops.cpu.kernels.words import (
-    INT64,
     WORD,
     add_to_word,
     address_of,
@@ -37,6 +36,7 @@ METADATA, VERSION = 3, 3  # of XLA_FFI_Metadata_Extension, and of XLA_FFI_Metada
 CREATE_ERROR, SCHEDULE, COUNT_THREADS = 6, 17, 18  # of XLA_FFI_Api
 DATA, RANK, DIMENSIONS = 3, 4, 5  # of XLA_FFI_Buffer
 VALUES = 2  # of XLA_FFI_Array
+MOST_THREADS, HUGE_PAGE_REACH, WORK = range(3)  # of the attribute `work`, as `launch` makes it
 INTERNAL_ERROR = 13
 FAILURE = "a CPU kernel of jaxconv ran out of memory, or failed its bounds check"
 
@@ -83,8 +83,9 @@ def _runner(kernel: Any) -> Any:
         pointers += [_call(context, builder, unpack, frame, INT64(i))[1] for i in range(arrays)]
         words = (cgutils.unpack_tuple(builder, pointer) for pointer in pointers)
         given = [task, previous, *(cgutils.make_anonymous_struct(builder, x) for x in words)]
-        for place, name in enumerate(["plan", "work"]):  # XLA sorts attributes by name
+        for place, (name, first) in enumerate([("plan", 0), ("work", WORK)]):  # sorted by name
             values = _call(context, builder, attribute, frame, INT64(place))[1]
+            values = builder.add(values, INT64(8 * first))
             kind = context.get_value_type(kinds[name]).as_pointer()
             given.append(builder.load(builder.inttoptr(values, kind)))
         return _call(context, builder, kernel, *given)[0].is_error
@@ -107,16 +108,18 @@ def _as_c_function(function: Any, name: str) -> Any:
 
 @compiled
 def begin(frame: int) -> int:
-    """The job of this call."""
+    """The job of this call, or 0 if there is no memory for it."""
     inputs, work, threads = word(frame, INPUT_COUNT), attribute(frame, 1), on_stack((1,))
     for place in range(inputs, inputs + word(frame, OUTPUT_COUNT)):
         start, _, floats = unpack(frame, place)
-        ask_for_huge_pages(start, 4 * floats)
+        ask_for_huge_pages(start, 4 * floats, word(work, HUGE_PAGE_REACH))
     # XLA's arguments begin with their size and an extension.
     call(word(word(frame, API), COUNT_THREADS), on_stack((32, 0, word(frame, CONTEXT), threads)))
-    tasks, scratch, most = word(work, 0), word(work, 1), word(work, 2)
+    tasks, scratch, most = word(work, WORK), word(work, WORK + 1), word(work, MOST_THREADS)
     workers = max(min(word(threads, 0), most, tasks), 1)
     job = calloc(COUNTERS + APART * workers, 8)
+    if not job:
+        return 0
     for field, value in enumerate((frame, tasks, scratch, workers)):
         swap_word(job, field, value)
     swap_word(job, USERS, workers + 1)
@@ -130,14 +133,19 @@ def leave(job: int) -> None:
 
 
 @compiled
+def failure(frame: int) -> int:
+    details = on_stack((28, 0, failure_text(), INTERNAL_ERROR))
+    return call(word(word(frame, API), CREATE_ERROR), details)
+
+
+@compiled
 def finish(job: int) -> int:
     """Gives an error or 0. It waits only for tasks that are running, so it cannot deadlock."""
     while word(job, DONE) < word(job, TASKS):
         sched_yield()
-    api, failed = word(word(job, FRAME), API), word(job, FAILED)
+    frame, failed = word(job, FRAME), word(job, FAILED)
     leave(job)
-    error = on_stack((28, 0, failure_text(), INTERNAL_ERROR))
-    return call(word(api, CREATE_ERROR), error) if failed else 0
+    return failure(frame) if failed else 0
 
 
 def module_of(kernel: Any) -> llvm.ModuleRef:
@@ -175,6 +183,8 @@ def module_of(kernel: Any) -> llvm.ModuleRef:
             swap_word(word(word(frame, EXTENSION), METADATA), VERSION, MINOR << 32 | MAJOR)
             return 0
         job = begin(frame)
+        if not job:
+            return failure(frame)
         for _ in range(word(job, WORKERS) - 1):
             call(
                 word(word(frame, API), SCHEDULE),

@@ -67,7 +67,7 @@ def gradients(
     work: Work,
 ) -> None:
     """dx for a run of pixels, and their part of the gradients of the gain and the bias."""
-    channels, pitch = plan.channels, work.scratch // 3
+    channels, pitch = plan.channels, work.pitch
     dgain, dbias = scratch + pitch, scratch + 2 * pitch
     clear(scratch, work.scratch)
     for pixel in range(task * work.rows, min((task + 1) * work.rows, plan.pixels)):

@@ -36,7 +36,7 @@ def normalize(
     work: Work,
 ) -> None:
     """y or dx for a run of pixels. Their rows in scratch have zeros between them."""
-    channels, scale, k, pitch = plan.channels, constants[0], constants[1], work.inputs
+    channels, scale, k, pitch = plan.channels, constants[0], constants[1], work.pitch
     start, pixels = task * work.rows * channels, min(work.rows, plan.pixels - task * work.rows)
     x, dy, result = x + start, dy + start, result + start
     squares, shares = scratch + pitch, scratch + (work.rows + 1) * pitch

@@ -4,9 +4,8 @@ import mmap
 
 from numba.core import cgutils
 
-from jaxconv.ops.cpu.kernels.vectors import compiled
+from jaxconv.ops.cpu.kernels.vectors import INT64, compiled
 from jaxconv.ops.cpu.kernels.words import (
-    INT64,
     address_of,
     aligned_alloc,
     free,
@@ -16,9 +15,8 @@ from jaxconv.ops.cpu.kernels.words import (
 )
 from jaxconv.ops.cpu.library import SHELF, SHELF_PLACES
 
-HUGE_PAGE, USE_HUGE_PAGES = 2 << 20, getattr(mmap, "MADV_HUGEPAGE", 0)
+PAGE, HUGE_PAGE, USE_HUGE_PAGES = mmap.PAGESIZE, 2 << 20, getattr(mmap, "MADV_HUGEPAGE", 0)
 HEADER = 64  # a cache line, which holds the block's size
-REACH = 4
 
 _shelf = address_of(
     lambda _, module: module.globals.get(SHELF) or cgutils.add_global_variable(module, INT64, SHELF)
@@ -48,11 +46,9 @@ def give_back(worker: int, address: int) -> None:
 
 
 @compiled
-def ask_for_huge_pages(start: int, size: int) -> None:
-    """As NumPy does for its large arrays, since small pages fault 512 times as often.
-
-    XLA maps one block for all its temporaries, anew in each call. Its ends are unknown, so the
-    advice reaches a few times an array's size to either side.
-    """
+def ask_for_huge_pages(start: int, size: int, reach: int) -> None:
+    """As NumPy does. XLA maps its memory anew in each call, and small pages fault more often."""
     if size >= HUGE_PAGE:
-        madvise(max(start - REACH * size, 0) & -HUGE_PAGE, (2 * REACH + 1) * size, USE_HUGE_PAGES)
+        first, end = max(start - reach * size, 0), start + (reach + 1) * size
+        first, end = first + -first % PAGE, end - end % PAGE
+        madvise(first, end - first, USE_HUGE_PAGES)

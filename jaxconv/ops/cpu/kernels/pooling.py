@@ -1,4 +1,4 @@
-"""Max pooling, with batch norm's gain and bias before it and the ReLU after it."""
+"""Max pooling, with batch norm before it and the ReLU after it."""
 
 from math import inf
 
@@ -14,6 +14,7 @@ def max_pool(
     previous: int,
     scratch: Pointer,
     x: Pointer,
+    mean: Pointer,
     gain: Pointer,
     bias: Pointer,
     y: Pointer,
@@ -22,12 +23,13 @@ def max_pool(
     plan: Pooling,
     work: Work,
 ) -> None:
-    """Some rows of y. It may keep the place of each window's first maximum, and x at that place.
+    """Some rows of y. It may keep the place of each window's first maximum, and x - mean there.
 
     Where the ReLU gives 0 the place is -1, so that no pixel takes the gradient.
     """
     t, channels, floor = plan.x, plan.x.pixel_stride, floor_of(plan.relu)
-    times, plus = scratch, scratch + work.scratch // 2
+    less, times, plus = scratch, scratch + work.pitch, scratch + 2 * work.pitch
+    copy(mean, less, channels)
     copy(gain, times, channels)
     copy(bias, plus, channels)
     last = min((task + 1) * work.rows, plan.images * t.down)
@@ -47,7 +49,7 @@ def max_pool(
                     here = full(i * t.columns + columns.start)
                     for j in columns:
                         at = corner + i * t.row_stride + j * channels + c
-                        value = load_up_to(x + at, x_end - at)
+                        value = load_up_to(x + at, x_end - at) - load(less + c)
                         scaled = value * load(times + c) + load(plus + c)
                         wins = (scaled > best) | (scaled != scaled)  # NaN wins
                         best, winner = where(wins, scaled, best), where(wins, value, winner)
@@ -74,7 +76,7 @@ def unpool(
 ) -> None:
     """Some rows of dx, each summed in scratch memory from the windows over it."""
     t, channels = plan.x, plan.x.pixel_stride
-    pitch, end = channels + -channels % LANES, plan.images * t.down * t.across * channels
+    pitch, end = work.pitch, plan.images * t.down * t.across * channels
     times, sums = scratch, scratch + pitch
     copy(gain, times, channels)
     for line in range(task * work.rows, min((task + 1) * work.rows, plan.images * t.height)):

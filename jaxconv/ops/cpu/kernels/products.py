@@ -10,9 +10,10 @@ from jaxconv.ops.cpu.kernels.vectors import (
     store,
     vector_functions,
 )
+from jaxconv.ops.cpu.plans import ROWS
 from jaxconv.ops.cpu.target import LANES, REGISTERS
 
-ROWS, FEWER_ROWS = 6, 4
+FEWER_ROWS = 4
 BAND = 8 * ROWS  # of a, which stays in the second-level cache while b passes
 
 

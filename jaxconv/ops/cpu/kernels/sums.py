@@ -13,14 +13,15 @@ def channel_sums(
     scratch: Pointer,
     a: Pointer,
     b: Pointer,
+    centre: Pointer,
     gate: Pointer,
     sums: Pointer,
     plan: Pixels,
     work: Work,
 ) -> None:
-    """Of a and of a * b, over a run of pixels. A gate first zeroes a where it is not above 0."""
+    """Of a and of a * (b - centre), over a run of pixels, where any gate is above 0."""
     channels = plan.channels
-    plain, weighted = scratch, scratch + work.scratch // 2
+    plain, weighted = scratch, scratch + work.pitch
     clear(scratch, work.scratch)
     end = min((task + 1) * work.rows, plan.pixels)
     for pixel in range(task * work.rows, end):
@@ -30,7 +31,8 @@ def channel_sums(
             if plan.is_gated:
                 value = where(load_up_to(gate + at, left) > 0, value, full(0))
             store(plain + c, load(plain + c) + value)
-            store(weighted + c, load(weighted + c) + value * load_up_to(b + at, left))
+            centred = load_up_to(b + at, left) - load_up_to(centre + c, channels - c)
+            store(weighted + c, load(weighted + c) + value * centred)
     write(plain, sums + 2 * task * channels, channels)
     write(weighted, sums + (2 * task + 1) * channels, channels)
 

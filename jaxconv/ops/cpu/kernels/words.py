@@ -7,7 +7,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-INT64, WORD = ir.IntType(64), types.int64
+from jaxconv.ops.cpu.kernels.vectors import INT64
+
+WORD = types.int64
 
 aligned_alloc = types.ExternalFunction("aligned_alloc", WORD(WORD, WORD))
 calloc = types.ExternalFunction("calloc", WORD(WORD, WORD))
