@@ -1,4 +1,4 @@
-from tests.helpers import run_python
+from tests.helpers import python, run_python
 
 
 def test_importing_starts_no_backend_and_loads_nothing_heavy():
@@ -16,3 +16,12 @@ heavy += ["orbax", "tensorboardX"]
 assert not [name for name in heavy if name in sys.modules]
 """,
     )
+
+
+def test_batches_that_are_left_open_end_quietly():
+    script = """
+import jaxconv, numpy
+batches = jaxconv.data.batches((numpy.zeros((8, 8, 8, 1), "u1"), [0, 1] * 4), 4)
+next(stream := iter(batches))
+jaxconv.data.sampling.left_open = stream  # so that it outlives that module's globals"""
+    assert "Exception" not in python("-c", script).communicate(timeout=120)[1]

@@ -8,11 +8,12 @@ import sys
 import warnings
 from typing import Any
 
+from jaxconv.console import note
 from jaxconv.files import cache_folder
 
 
 def tune_process() -> None:
-    """Keep compiled programs between runs and messages short, and run one CPU step at a time.
+    """Keep compiled programs between runs and messages short, and speed up CPU steps.
 
     Call it before JAX opens its devices. The commands do.
     """
@@ -26,6 +27,9 @@ def tune_process() -> None:
 
     for name in ("absl", "asyncio"):  # orbax logs a traceback for each error that it also raises
         logging.getLogger(name).setLevel(logging.CRITICAL)
+    own = logging.getLogger("jaxconv")  # the core does not print
+    own.handlers, own.propagate = [_Notes()], False
+    own.setLevel(logging.INFO)
     warnings.filterwarnings("ignore", module="PIL")  # of damaged metadata, which is not used
     sys.unraisablehook = _without_late_callbacks
     folder = cache_folder() / "compiled"
@@ -36,6 +40,11 @@ def tune_process() -> None:
     # A CPU device then frees its temporaries before it takes the next. Several still overlap.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     calls.huge_page_reach = 4
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(record.getMessage())
 
 
 def _without_late_callbacks(failure: Any) -> None:

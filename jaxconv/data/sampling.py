@@ -1,9 +1,9 @@
 """Which examples make up a batch, and loading batches ahead of their use."""
 
+import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
-from sys import is_finalizing
 from typing import TypeVar
 
 import numpy as np
@@ -41,6 +41,7 @@ def prefetched(
 ) -> Generator[U, None, None]:
     """`map(load, items)`, with the next few items loading side by side in background threads."""
     threads = ThreadPoolExecutor(ahead, "jaxconv-prefetch")
+    is_finalizing = sys.is_finalizing  # at the end, this module's globals are gone
     try:
         yield from in_parallel(load, items, threads, ahead)
     finally:  # an endless one may be left open until Python exits, when threads cannot be joined

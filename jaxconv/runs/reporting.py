@@ -30,6 +30,8 @@ def announce(plan: Plan, examples: Examples, layout: Layout) -> None:
     parameters = sum(x.size for x in jax.tree.leaves(plan.network.trained_shapes))
     shape = "x".join(map(str, plan.preprocessing.input_shape))
     optimizer, precision = "your own optimizer", step_precision(plan.precision, layout.devices)
+    if precision != plan.precision:
+        note(f"A CPU computes in {precision}, which is faster there than {plan.precision}")
     if isinstance(plan.optimizer, Optimizer):
         optimizer = f"{plan.optimizer.name} at {plan.optimizer.schedule.rate:g}"
         if min(plan.optimizer.schedule.drop_at, default=0) >= plan.steps:

@@ -13,7 +13,7 @@ from jaxconv.classifier import Classifier
 from jaxconv.console import note
 from jaxconv.data import Dataset
 from jaxconv.data.examples import read_examples
-from jaxconv.parallel.devices import default_precision
+from jaxconv.parallel.devices import default_precision, step_precision
 from jaxconv.parallel.layout import to_host
 from jaxconv.parallel.processes import barrier
 from jaxconv.planning.config import TrainConfig
@@ -90,7 +90,7 @@ def run(
             preprocessing=plan.preprocessing,
             classes=examples.classes,
             trained_on=examples.trained_on,
-            trained_in=plan.precision,
+            trained_in=step_precision(plan.precision, devices),
             numbered=bool(start.source and start.source.numbered and not plan.network.new_layers),
             devices=placement.layout.mesh.local_devices,
         )

@@ -242,7 +242,10 @@ def test_damaged_code_is_compiled_again_and_a_cache_is_not_needed(tmp_path, monk
     stored.write_bytes(stored.read_bytes()[:-1])
     assert (library._machine_code("a"), len(compiled)) == (b"code", 2)
     monkeypatch.setenv("JAXCONV_CACHE", str(Path(stored, "not a folder")))
+    said = []
+    monkeypatch.setattr(library, "_say", lambda _, message: said.append(message))
     assert library._machine_code("a") == b"code"
+    assert "set JAXCONV_CACHE" in said[-1]
 
 
 def test_a_stored_kernel_loads_without_numba():

@@ -241,7 +241,7 @@ def test_validation_evaluate_and_predict_agree_in_the_precision_of_training(
     assert next(rows) != next(rows) == command("predict", run, photos / "val")
 
 
-def test_a_cpu_scores_in_float32(on_cpu, tmp_path, command):
+def test_a_cpu_trains_and_scores_in_float32(on_cpu, tmp_path, command):
     np.savez(data := tmp_path / "a.npz", x=blobs()[0], y=blobs()[1])
     command(
         "train",
@@ -251,7 +251,8 @@ def test_a_cpu_scores_in_float32(on_cpu, tmp_path, command):
         *["--steps", "2", "--blocks", "1", "--precision", "bfloat16"],
     )
     classifier = jaxconv.load(tmp_path / "run")
-    assert (classifier.trained_in, classifier.scoring_precision) == ("bfloat16", "float32")
+    assert (classifier.trained_in, classifier.scoring_precision) == ("float32", "float32")
+    assert replace(classifier, trained_in="bfloat16").scoring_precision == "float32"
 
 
 def test_missing_pixels_are_filled_with_the_mean_and_not_cached_as_the_scan_saw_them(

@@ -6,6 +6,7 @@ not notice a change in another file.
 
 import ctypes
 import hashlib
+import logging
 import os
 import threading
 from contextlib import suppress
@@ -53,13 +54,25 @@ def _machine_code(kernel: str) -> bytes:
         stored = _path(kernel).read_bytes()
         if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
             return stored[_DIGEST_BYTES:]
+    _say(logging.INFO, "Compiling the CPU kernels, once for this machine")
     code = _compiled(kernel)
-    with suppress(OSError, RuntimeError):  # without a cache, each process compiles
+    try:
         path = _path(kernel)
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_name("lock")), replacing(path) as partial:
             partial.write_bytes(hashlib.sha256(code).digest() + code)
+    except (OSError, RuntimeError):
+        _say(
+            logging.WARNING,
+            "The CPU kernels cannot be kept: set JAXCONV_CACHE to a folder that you may write to",
+        )
     return code
+
+
+@cache
+def _say(level: int, message: str) -> None:
+    """Once."""
+    logging.getLogger("jaxconv").log(level, message)
 
 
 def _path(kernel: str) -> Path:
