@@ -39,7 +39,7 @@ class Costs(NamedTuple):
     move_in_third_cache: float = 14
     tile_transformed: float = 3500
     pixel_moved_in_part: float = 250
-    large_kernels_row_moved_in_part: float = 800
+    kernel_row_moved_in_part: float = 1500  # the weights come from memory, not from a cache
     task: float = 5000
 
 
@@ -147,7 +147,6 @@ def _amounts(
     sizes = rows * (depth + -depth % 8), depth * columns, rows * columns
     moved = points * (x * sizes[0] + w * sizes[1] + y * sizes[2])
     pixels, is_cut = rows * plan.y.rows**2, outputs < plan.outputs
-    is_far = taps * plan.inputs * plan.outputs > _THIRD_CACHE
     multiplied = products * points * each
     return tasks, Costs(
         multiply_add=multiplied,
@@ -158,6 +157,6 @@ def _amounts(
         move_in_third_cache=moved * points * sum(sizes) / _THIRD_CACHE,
         tile_transformed=0 if is_direct else (x + y) * rows + w * inputs,
         pixel_moved_in_part=pixels * (y * is_cut + products * (inputs < plan.inputs)),
-        large_kernels_row_moved_in_part=w * inputs * taps * is_cut * is_far,
+        kernel_row_moved_in_part=w * inputs * taps * is_cut,
         task=1,
     )
