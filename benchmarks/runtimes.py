@@ -1,5 +1,6 @@
 """`Classifier.predict` on arrays, against onnxruntime and OpenVINO on our own ONNX export."""
 
+import os
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -22,6 +23,7 @@ def main(models: tuple[str, ...] = tuple(BATCH), width: float = 1.0, rounds: int
     """Time one image and a batch of each model, in float32 on CPU, each side in its own process."""
     if not find_spec("onnxruntime"):
         raise jaxconv.UserError("onnxruntime is missing: install the `all` extra")
+    os.environ["JAX_PLATFORMS"] = "cpu"
     print(", ".join(f"{name} {value}" for name, value in machine().items()))
     peers = {"onnxruntime": onnxruntime_side, "OpenVINO": openvino_side}
     for model in models:

@@ -75,14 +75,12 @@ def dense(
         return finished(x @ kernel, bias, relu)
 
     def on_cpu(x: Array) -> Array:
-        return kernels.conv(x[None, None], kernel[None, None], bias, 1, NO_PADDING, bool(relu))[
-            0, 0
-        ]
+        y = kernels.conv(x[None, None], kernel[None, None], bias, 1, NO_PADDING, bool(relu))
+        return y[0, 0]
 
     # For one example XLA streams the kernel from memory as fast as it can be read.
-    return platforms.choose(
-        x, plain or len(x) == 1 or not kernel.size, definition=definition, cpu=on_cpu
-    )
+    plain = plain or len(x) == 1 or not kernel.size
+    return platforms.choose(x, plain, definition=definition, cpu=on_cpu)
 
 
 def _on_cuda(x: Array, kernel: Array, stride: int, padding: Padding) -> Array:

@@ -28,7 +28,7 @@ def moments(x: Array, plain: bool = False) -> tuple[Array, Array]:
         return rows.mean(0), (rows * rows).mean(0)
 
     on_cpu = partial(kernels.moments, definition)
-    return platforms.choose(widened(x), plain, definition=definition, cpu=on_cpu)  # type: ignore[return-value]
+    return platforms.choose(widened(x), plain, definition=definition, cpu=on_cpu)
 
 
 def normalize(x: Array, norm: Norm, plain: bool = False) -> Array:
