@@ -65,6 +65,8 @@ def note_unsuited_sizes(
     images: Images, sizes: np.ndarray, canvas: Canvas, patch_size: Size | None = None
 ) -> None:
     """`sizes` has each image's height and width, or zeros if they are not known."""
+    if not sizes.any():
+        return
     if patch_size:
         scenes = np.flatnonzero((sizes >= _SCENE_SIDES * np.array(patch_size)).all(1))
         if len(scenes):
