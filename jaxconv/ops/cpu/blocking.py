@@ -109,7 +109,7 @@ def _candidates(plan: Convolution) -> Iterator[tuple[int, int, int]]:
         rows = _blocks(-(-plan.tiles // plan.parts), 96, 48)
         inputs = _blocks(plan.inputs, (512 if plan.side == 1 else 256) // taps, 32 // taps, 2)
     else:
-        rows = _blocks(plan.tiles, 768 if plan.side == 1 else 192, 24, ROWS)
+        rows = _blocks(plan.tiles, 768 if plan.side == 1 else 192, 48, ROWS)
         most = _DEPTH // taps if plan.side == 1 else 128
         inputs = _blocks(plan.inputs, most, most if taps > 1 else 24)
     return product(rows, inputs, outputs)
