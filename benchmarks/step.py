@@ -39,6 +39,7 @@ def main(
     models: tuple[str, ...] = (),
     tasks: tuple[Literal["step", "inference"], ...] = ("step",),
     batch_size: int | None = None,
+    shape: tuple[int, int, int] | None = None,
     peers: tuple[Peer, ...] | None = None,
     precision: Literal["float32", "bfloat16"] | None = None,
     no_plain: bool = False,
@@ -50,6 +51,7 @@ def main(
     Args:
         models: By default eight on a CPU, and six on a GPU.
         batch_size: By default one that suits the device for a step, and 1 and 32 for inference.
+        shape: The images' height, width and bands, by default the model's own.
         peers: The forms of PyTorch, by default all that the device has. The fastest is the peer.
         precision: By default the device's. PyTorch gets bfloat16 by autocast.
         no_plain: Leave out the plain definitions.
@@ -70,7 +72,7 @@ def main(
     product = race({"matrix product": partial(workloads.matrix_product_side, size)}, rounds)
     peak = 2 * size**3 / product["matrix product"].seconds
     cases = [
-        Case(model, batch, task == "step", repeats=repeats, precision=precision)
+        Case(model, batch, task == "step", repeats=repeats, precision=precision, shape=shape)
         for task in tasks
         for model in models or usual
         for batch in (

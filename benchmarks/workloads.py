@@ -20,16 +20,18 @@ class Case:
     width: float = 1.0
     repeats: int = 1
     precision: str | None = None
+    shape: tuple[int, int, int] | None = None
 
     def __str__(self) -> str:
-        return f"{self.model} {'step' if self.train else 'inference'}, batch {self.batch}"
+        at = f" at {'x'.join(map(str, self.shape))}" if self.shape else ""
+        return f"{self.model}{at} {'step' if self.train else 'inference'}, batch {self.batch}"
 
     def network(self) -> tuple["ConvNet", tuple[int, int, int]]:
         from jaxconv.models import by_name
 
         model = by_name(self.model, width=self.width)
         side = model.image_size or 224
-        return model, (side, side, 1 if self.model == "lenet" else 3)
+        return model, self.shape or (side, side, 1 if self.model == "lenet" else 3)
 
     def rows(self) -> list:
         model, shape = self.network()

@@ -18,11 +18,10 @@ from jaxconv.data.sampling import in_order, prefetched
 from jaxconv.data.screening import ScreeningLoader
 from jaxconv.errors import UserError, check_positive
 from jaxconv.models.calling import Variables, apply_in_evaluation
-from jaxconv.ops.cpu.calls import threads
 from jaxconv.parallel.layout import Layout
 
 _PIXELS_PER_DEVICE = {"cpu": 16 * 224 * 224, "other": 128 * 224 * 224}
-_CACHED_PIXELS = 1 << 16
+_CACHED_PIXELS = 1 << 17
 
 View = tuple[Preprocessing, Any]
 """How to get from a canvas to an input: the preprocessing, and the number of one of its crops."""
@@ -101,12 +100,15 @@ def _log_of_mean(log_probabilities: list[Array]) -> Array:
 
 
 def batch_size_for(layout: Layout, pixels: int, count: int, most: int | None = None) -> int:
-    """For `count` inputs of so many pixels. Few sizes occur, so that little has to be compiled."""
+    """For `count` inputs of so many pixels. Few sizes occur, so that little has to be compiled.
+
+    It does not follow the cores, since the batch bears on a convolution's rounding.
+    """
     check_positive(batch_size=most)
     if most is None:
         each = _PIXELS_PER_DEVICE["cpu" if layout.platform == "cpu" else "other"]
-        if layout.platform == "cpu":  # a few small images for each core stay in its cache
-            each = min(each, threads() * max(16 * pixels, _CACHED_PIXELS))
+        if layout.platform == "cpu":  # a few small images stay in the cache
+            each = min(each, max(32 * pixels, _CACHED_PIXELS))
         most = layout.shards * min(max(each // pixels, 1), 256)
     size = min(most, 1 << max(count - 1, 0).bit_length())
     return -(-size // layout.shards) * layout.shards

@@ -103,11 +103,14 @@ def make_plan(
     config: TrainConfig,
     start: Start,
     facts: Facts,
-    default_precision: str,
+    precision: str,
     own_optimizer: optax.GradientTransformation | None,
     own_loss: training.Loss | None,
 ) -> Plan:
-    """What was given wins. A given setting that the plan has no use for is refused."""
+    """What was given wins. A given setting that the plan has no use for is refused.
+
+    `precision` is what the devices make of the one that was asked for.
+    """
     choose, is_pretrained = Choices(config), start.source is not None
     if own_optimizer is not None:
         del choose.made["solver"]  # which counts as read, and is mostly about the optimizer
@@ -138,6 +141,7 @@ def make_plan(
     if "val" in splits.sizes:
         validate_every = choose("validate_every", validate_every)
 
+    choose("precision", precision)  # as it was asked for, for a run that moves to other devices
     plan = Plan(
         network=network,
         preprocessing=preprocessing,
@@ -153,7 +157,7 @@ def make_plan(
         has_own_loss=own_loss is not None,
         class_weights=plan_class_weights(choose, facts),
         ema=choose("ema"),
-        precision=choose("precision", default_precision),
+        precision=precision,
         seed=choose("seed"),
         steps=steps,
         batch_size=batch_size,

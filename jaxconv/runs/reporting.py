@@ -13,7 +13,6 @@ from jaxconv.data.sampling import training_batch
 from jaxconv.evaluation import report
 from jaxconv.evaluation.metrics import Evaluation, headline
 from jaxconv.files import read_json, replacing
-from jaxconv.parallel.devices import step_precision
 from jaxconv.parallel.layout import Layout
 from jaxconv.parallel.processes import is_chief
 from jaxconv.planning.plan import Plan
@@ -29,9 +28,9 @@ def announce(plan: Plan, examples: Examples, layout: Layout) -> None:
         note(line)
     parameters = sum(x.size for x in jax.tree.leaves(plan.network.trained_shapes))
     shape = "x".join(map(str, plan.preprocessing.input_shape))
-    optimizer, precision = "your own optimizer", step_precision(plan.precision, layout.devices)
-    if precision != plan.precision:
-        note(f"A CPU computes in {precision}, which is faster there than {plan.precision}")
+    optimizer, precision = "your own optimizer", plan.precision
+    if precision != (asked := plan.settings["precision"]):
+        note(f"A CPU computes in {precision}, which is faster there than {asked}")
     if isinstance(plan.optimizer, Optimizer):
         optimizer = f"{plan.optimizer.name} at {plan.optimizer.schedule.rate:g}"
         if min(plan.optimizer.schedule.drop_at, default=0) >= plan.steps:

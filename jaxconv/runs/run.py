@@ -13,7 +13,7 @@ from jaxconv.classifier import Classifier
 from jaxconv.console import note
 from jaxconv.data import Dataset
 from jaxconv.data.examples import read_examples
-from jaxconv.parallel.devices import default_precision, step_precision
+from jaxconv.parallel.devices import step_precision
 from jaxconv.parallel.layout import to_host
 from jaxconv.parallel.processes import barrier
 from jaxconv.planning.config import TrainConfig
@@ -49,9 +49,10 @@ def run(
         # A run that is resumed keeps the settings that were chosen at its start.
         config = folder.continued(asked)
         dataset = start.naming(dataset, folder.stored["data"]["classes"] if folder.stored else None)
+        precision = step_precision(config.precision, devices)
 
         def plan_for(facts: Facts) -> Plan:
-            return make_plan(config, start, facts, default_precision(devices), optimizer, loss)
+            return make_plan(config, start, facts, precision, optimizer, loss)
 
         # A sample of the images settles every shape. That is enough for a draft of the plan, from
         # which `init_state` and the step of `make_train_step` are compiled during the scan.
@@ -90,7 +91,7 @@ def run(
             preprocessing=plan.preprocessing,
             classes=examples.classes,
             trained_on=examples.trained_on,
-            trained_in=step_precision(plan.precision, devices),
+            trained_in=plan.precision,
             numbered=bool(start.source and start.source.numbered and not plan.network.new_layers),
             devices=placement.layout.mesh.local_devices,
         )

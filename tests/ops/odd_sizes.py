@@ -24,7 +24,8 @@ def convolution(rng):
     stride, sides = int(rng.choice([1, 1, 1, 2, 3])), blocking._sides
 
     def any_block(plan):
-        return [tuple(rng.integers(1, [40, plan.inputs + 1, plan.outputs + 1]).tolist())]
+        rows, *channels = rng.integers(1, [40, plan.inputs + 1, plan.outputs + 1]).tolist()
+        return [(rows + -rows % (plan.y.down * plan.y.across if plan.y.overlap else 1), *channels)]
 
     def conv(x, kernel, bias, plain):
         return ops.conv(x, kernel, stride, padding, int(groups), plain, bias=bias)

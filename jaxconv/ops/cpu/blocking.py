@@ -46,6 +46,7 @@ class Costs(NamedTuple):
 _SECOND_CACHE, _THIRD_CACHE = 1 << 17, 1 << 21  # the floats that a thread can count on
 _DEPTH = 384  # of a product, so that a panel stays in the first-level cache
 _MOST_PARTS, _PART_TILES = 32, 128
+_LEAST_TILES = 48  # in a block
 
 
 @lru_cache(4096)
@@ -54,6 +55,10 @@ def choose(
 ) -> tuple[Convolution, Work]:
     """For the forward pass at stride 1, or for the kernel's gradient."""
     plans = [_plan(x, kernel, y, padding, side, is_gradient) for side in _sides(kernel)]
+    is_full = all(before == kernel[0] - 1 >= after for before, after in padding)
+    if is_full and not is_gradient:
+        added = (_with_overlap_added(plan, x) for plan in plans[1:])
+        plans += [plan for plan in added if plan.x.down * plan.x.across <= _LEAST_TILES]
     plan = min(plans, key=lambda plan: _best_work(plan, 1)[0]) if plans[1:] else plans[0]
     work = _best_work(plan, threads)[1]
     return plan, work._replace(scratch=convolution_scratch(plan, work)[-1])
@@ -95,6 +100,20 @@ def _plan(
     return Convolution(tiles[0], tiles[1], tiles[2], *sizes, parts=parts, is_matrix=is_matrix)
 
 
+def _with_overlap_added(plan: Convolution, x: Shape) -> Convolution:
+    """The transposed algorithm. Under full padding it has fewer tiles, as it tiles the input."""
+    side, tile = plan.side, plan.y.rows
+    grid = -(-x[1] // tile), -(-x[2] // tile)
+    sources = Tiles.of(x, (tile, tile), tile, NO_PADDING, grid)
+    sums = plan.y._replace(rows=side, columns=side, down=grid[0], across=grid[1])
+    return plan._replace(
+        x=sources._replace(transform=TRANSFORMS.index(("evaluate", side, tile))),
+        w=plan.w.flipped(),
+        y=sums._replace(transform=TRANSFORMS.index(("interpolate", side, side))),
+        tiles=x[0] * prod(grid),
+    )
+
+
 def _blocks(length: int, most: int, least: int, multiple: int = 1) -> set[int]:
     """Sizes that cut `length` evenly, from about `most` down to about `least`."""
     counts = {-(-length // max(most >> halvings, least, 1)) for halvings in range(8)}
@@ -106,10 +125,11 @@ def _candidates(plan: Convolution) -> Iterator[tuple[int, int, int]]:
     taps = plan.w.rows * plan.w.columns if plan.side == 1 else 1
     outputs = _blocks(plan.outputs, 2048 if plan.side == 1 else 256, 32, SPARE)
     if plan.parts:
-        rows = _blocks(-(-plan.tiles // plan.parts), 96, 48)
+        rows = _blocks(-(-plan.tiles // plan.parts), 96, _LEAST_TILES)
         inputs = _blocks(plan.inputs, (512 if plan.side == 1 else 256) // taps, 32 // taps, 2)
     else:
-        rows = _blocks(plan.tiles, 768 if plan.side == 1 else 192, 48, ROWS)
+        multiple = plan.y.down * plan.y.across if plan.y.overlap else ROWS
+        rows = _blocks(plan.tiles, 768 if plan.side == 1 else 192, _LEAST_TILES, multiple)
         most = _DEPTH // taps if plan.side == 1 else 128
         inputs = _blocks(plan.inputs, most, most if taps > 1 else 24)
     return product(rows, inputs, outputs)

@@ -62,19 +62,23 @@ class Tiles(NamedTuple):
         (rows, columns), (down, across), ((top, _), (left, _)) = window, grid, padding
         return cls(0, *strides, height, width, rows, columns, step, top, left, down, across)
 
+    @property
+    def overlap(self) -> int:
+        return self.rows - self.step
+
     def flipped(self) -> "Tiles":
         """Read from the last pixel to the first."""
-        last = (self.height - 1) * self.row_stride + (self.width - 1) * self.pixel_stride
+        span = (self.height - 1) * self.row_stride + (self.width - 1) * self.pixel_stride
         return self._replace(
-            start=last, row_stride=-self.row_stride, pixel_stride=-self.pixel_stride
+            start=self.start + span, row_stride=-self.row_stride, pixel_stride=-self.pixel_stride
         )
 
 
 TRANSFORMS = [
     (kind, points, terms)
     for points in (4, 6, 7, 8)
-    for kind in ("input", "evaluate", "collect")
-    for terms in ([points] if kind == "input" else range(2, points))
+    for kind in ("input", "interpolate", "evaluate", "collect")
+    for terms in ([points] if kind in ("input", "interpolate") else range(2, points))
 ]
 """Winograd's, along one axis: between a window of `terms` pixels and so many `points`."""
 
@@ -84,6 +88,7 @@ class Convolution(NamedTuple):
 
     `inputs` and `outputs` are those of one group. There are `side` x `side` of Winograd's points,
     or one for a direct convolution. The kernel's gradient is summed in `parts` runs of tiles.
+    Tiles of `y` that overlap are added, so a block must then hold whole images.
     """
 
     x: Tiles

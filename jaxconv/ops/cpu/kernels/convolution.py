@@ -6,7 +6,7 @@ way has one such product for each point. The direct way has one, over the pixels
 
 from jaxconv.ops.cpu import plans
 from jaxconv.ops.cpu.kernels.products import multiply
-from jaxconv.ops.cpu.kernels.rows import add_rows, clear, copy, floor_of, write
+from jaxconv.ops.cpu.kernels.rows import add_rows, block_of, clear, copy, floor_of, write
 from jaxconv.ops.cpu.kernels.tiles import Rows, read_tiles, write_tiles
 from jaxconv.ops.cpu.kernels.vectors import Pointer, compiled, inlined
 from jaxconv.ops.cpu.plans import ROWS, Convolution, Work
@@ -26,13 +26,6 @@ def _matrices(scratch: Pointer, plan: Convolution, work: Work, inputs: int) -> t
     )
 
 
-@inlined
-def _block(number: int, size: int, length: int) -> tuple[int, int, int]:
-    """What is left of a task's number, and the start and size of the block that it names."""
-    rest, block = divmod(number, -(-length // size))
-    return rest, block * size, min(size, length - block * size)
-
-
 @compiled
 def convolve(
     task: int,
@@ -46,11 +39,11 @@ def convolve(
     work: Work,
 ) -> None:
     """A task is a block of tiles and a block of one group's outputs."""
-    rest, first, tiles = _block(task, work.rows, plan.tiles)
-    group, output, outputs = _block(rest, work.outputs, plan.outputs)
+    rest, first, tiles = block_of(task, work.rows, plan.tiles)
+    group, output, outputs = block_of(rest, work.outputs, plan.outputs)
     x, output = x + group * plan.inputs, group * plan.outputs + output
     taps = plan.w.rows * plan.w.columns if plan.side == 1 else 1
-    has_w = work.inputs >= plan.inputs and _block(previous, work.rows, plan.tiles)[0] == rest
+    has_w = work.inputs >= plan.inputs and block_of(previous, work.rows, plan.tiles)[0] == rest
     # The product reads whole groups of rows, which must not reach past the end of x.
     is_in_place = plan.is_matrix and (tiles % ROWS == 0 or first + tiles + ROWS <= plan.tiles)
     for start in range(0, plan.inputs, work.inputs):
@@ -83,8 +76,8 @@ def kernel_gradient(
     work: Work,
 ) -> None:
     """A task is a block of one group's inputs and outputs, summed over one part of the tiles."""
-    rest, output, outputs = _block(task, work.outputs, plan.outputs)
-    rest, start, inputs = _block(rest, work.inputs, plan.inputs)
+    rest, output, outputs = block_of(task, work.outputs, plan.outputs)
+    rest, start, inputs = block_of(rest, work.inputs, plan.inputs)
     part, group = divmod(rest, plan.groups)
     x, output = x + (group * plan.inputs + start), group * plan.outputs + output
     xs, ws, ys = _matrices(scratch, plan, work, inputs)

@@ -1,11 +1,11 @@
 """Convolution with one filter for each channel, on a tile and a block of channels at a time."""
 
 from jaxconv.ops.cpu import plans
-from jaxconv.ops.cpu.kernels.rows import clear, copy, floor_of
-from jaxconv.ops.cpu.kernels.vectors import Pointer, compiled, inlined, load, store
-from jaxconv.ops.cpu.kernels.windows import Place, gather, place_of, scatter, top_left
+from jaxconv.ops.cpu.kernels.rows import block_of, clear, copy, floor_of
+from jaxconv.ops.cpu.kernels.vectors import Pointer, compiled, load, store
+from jaxconv.ops.cpu.kernels.windows import Place, gather, place_of, scatter, size_inside
 from jaxconv.ops.cpu.plans import DEPTHWISE_CHANNELS as PITCH
-from jaxconv.ops.cpu.plans import STRIP, Convolution, Tiles, Work
+from jaxconv.ops.cpu.plans import STRIP, Convolution, Work
 from jaxconv.ops.cpu.target import LANES
 
 scratch_layout = compiled(plans.depthwise_scratch)
@@ -44,12 +44,6 @@ def _correlate(
             store(out + 5 * PITCH, s5), store(out + 6 * PITCH, s6)
 
 
-@inlined
-def _size_inside(tiles: Tiles, place: Place) -> tuple[int, int]:
-    top, left = top_left(tiles, place)
-    return min(tiles.rows, tiles.height - top), min(tiles.columns, tiles.width - left)
-
-
 @compiled
 def convolve(
     task: int,
@@ -65,14 +59,14 @@ def convolve(
     """A task is a run of tiles and a block of channels."""
     w_start, y_start, _ = scratch_layout(plan)
     taps, sums = scratch + w_start, scratch + y_start
-    run, block = divmod(task, -(-plan.groups // PITCH))
-    x, y, bias = x + block * PITCH, y + block * PITCH, bias + block * PITCH
-    channels, stride = min(PITCH, plan.groups - block * PITCH), plan.x.step // plan.y.step
+    run, first, channels = block_of(task, PITCH, plan.groups)
+    x, y, bias = x + first, y + first, bias + first
+    stride = plan.x.step // plan.y.step
     x_row, y_row = plan.x.columns * PITCH, plan.y.columns * PITCH
-    gather(w + block * PITCH, plan.w, Place(0, 0, 0), 1, channels, taps, PITCH)
+    gather(w + first, plan.w, Place(0, 0, 0), 1, channels, taps, PITCH)
     for tile in range(run * work.rows, min((run + 1) * work.rows, plan.tiles)):
         place = place_of(plan.y, tile)
-        rows, columns = _size_inside(plan.y, place)
+        rows, columns = size_inside(plan.y, place, 1)
         gather(x, plan.x, place, 1, channels, scratch, PITCH)
         clear(sums, rows * y_row)
         for i in range(rows):
@@ -99,15 +93,15 @@ def kernel_gradient(
     """A task is a block of channels, summed over a run of tiles."""
     w_start, y_start, _ = scratch_layout(plan)
     sums, weights = scratch + w_start, scratch + y_start
-    run, block = divmod(task, -(-plan.groups // PITCH))
-    channels, stride = min(PITCH, plan.groups - block * PITCH), plan.x.step // plan.y.step
+    run, first, channels = block_of(task, PITCH, plan.groups)
+    stride = plan.x.step // plan.y.step
     x_row, w_row, side = plan.x.columns * PITCH, plan.w.columns * PITCH, plan.y.step
     clear(sums, y_start - w_start)
     for tile in range(run * work.rows, min((run + 1) * work.rows, plan.tiles)):
         place = place_of(plan.y, tile)
-        rows, columns = _size_inside(plan.y, place)
-        gather(x + block * PITCH, plan.x, place, 1, channels, scratch, PITCH)
-        gather(dy + block * PITCH, plan.y, place, 1, channels, weights, PITCH)
+        rows, columns = size_inside(plan.y, place, 1)
+        gather(x + first, plan.x, place, 1, channels, scratch, PITCH)
+        gather(dy + first, plan.y, place, 1, channels, weights, PITCH)
         for i in range(plan.w.height):
             _correlate(
                 sums + i * w_row, plan.w.width,
@@ -115,5 +109,5 @@ def kernel_gradient(
                 scratch + i * x_row, stride * x_row, stride * PITCH, PITCH,
             )  # fmt: skip
     clear(scratch, channels)  # dw has no bias
-    dw, place = dw + block * PITCH, Place(run, 0, 0)
+    dw, place = dw + first, Place(run, 0, 0)
     scatter(dw, plan.w, place, 1, channels, sums, PITCH, scratch, floor_of(False))

@@ -17,6 +17,13 @@ from jaxconv.ops.cpu.target import LANES
 
 
 @inlined
+def block_of(number: int, size: int, length: int) -> tuple[int, int, int]:
+    """What is left of a task's number, and the start and size of the block that it names."""
+    rest, block = divmod(number, -(-length // size))
+    return rest, block * size, min(size, length - block * size)
+
+
+@inlined
 def load_up_to(pointer: Pointer, count: int) -> Vector:
     """Of the `count` floats that remain in a row, with zeros for those that it lacks."""
     return load(pointer) if count >= LANES else load_first(pointer, count)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from jaxconv.ops.cpu.kernels.vectors import Pointer, Vector, compiled, inlined, load, store
 from jaxconv.ops.cpu.kernels.windows import (
+    add_overlap,
     corner,
     gather,
     is_inside,
@@ -97,6 +98,8 @@ def write_tiles(
         if rows.side > 1:
             points = Square(source, rows.side, rows.plane, rows.side * rows.plane)
             transform(tiles.transform, points, between, pixels, channels)
+            if 0 < tiles.step < tiles.rows:
+                add_overlap(array, tiles, place, channels, pixels.first, pixels.pitch)
             scatter(array, tiles, place, 1, channels, pixels.first, pixels.pitch, bias, floor)
         else:
             pitch = rows.pitch if tiles.rows * tiles.columns == 1 else rows.plane

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from jaxconv.ops.cpu.kernels.rows import at_least, clear, copy, store_up_to
+from jaxconv.ops.cpu.kernels.rows import add_rows, at_least, clear, copy, store_up_to
 from jaxconv.ops.cpu.kernels.vectors import Pointer, Vector, compiled, inlined, load
 from jaxconv.ops.cpu.plans import Tiles
 from jaxconv.ops.cpu.target import LANES
@@ -46,6 +46,13 @@ def corner(array: Pointer, tiles: Tiles, place: Place) -> Pointer:
 
 
 @inlined
+def size_inside(tiles: Tiles, place: Place, run: int) -> tuple[int, int]:
+    """The rows and columns under a run of tiles, as far as the image's end."""
+    top, left = top_left(tiles, place)
+    return min(tiles.rows, tiles.height - top), min(tiles.columns + run - 1, tiles.width - left)
+
+
+@inlined
 def is_inside(tiles: Tiles, place: Place) -> bool:
     top, left = top_left(tiles, place)
     return 0 <= top <= tiles.height - tiles.rows and 0 <= left <= tiles.width - tiles.columns
@@ -75,6 +82,19 @@ def gather(
 
 
 @compiled
+def add_overlap(
+    array: Pointer, tiles: Tiles, place: Place, channels: int, target: Pointer, pitch: int
+) -> None:
+    """Adds to a tile what the tiles above it and to its left have written under it."""
+    (rows, columns), overlap = size_inside(tiles, place, 1), tiles.rows - tiles.step
+    array, from_left = corner(array, tiles, place), min(overlap if place.column else 0, columns)
+    for i in range(rows):
+        for j in range(columns if place.row and i < overlap else from_left):
+            pixel = array + (i * tiles.row_stride + j * tiles.pixel_stride)
+            add_rows(pixel, 1, 0, target + (i * tiles.columns + j) * pitch, channels)
+
+
+@compiled
 def scatter(
     array: Pointer,
     tiles: Tiles,
@@ -87,11 +107,11 @@ def scatter(
     floor: Vector,
 ) -> None:
     """The way back, for the pixels inside the image, with a bias that is in scratch memory."""
-    (top, left), columns = top_left(tiles, place), tiles.columns + run - 1
-    inside, array = min(columns, tiles.width - left), corner(array, tiles, place)
+    (rows, inside), columns = size_inside(tiles, place, run), tiles.columns + run - 1
+    array = corner(array, tiles, place)
     # Storing part of a vector is slow, so a pixel spills into the next if that is written here too.
     spill = channels if channels == tiles.pixel_stride else 0
-    for i in range(min(tiles.rows, tiles.height - top)):
+    for i in range(rows):
         for j in range(inside):
             pixel = source + (i * columns + j) * pitch
             target = array + (i * tiles.row_stride + j * tiles.pixel_stride)

@@ -1,7 +1,8 @@
 """The transforms of Winograd's minimal filtering (Lavin and Gray, 2015), by Toom-Cook.
 
 A row of m outputs of an r-tap filter is A'((G w) * (B'x)), with m + r - 1 products and not m r.
-G and A evaluate polynomials at so many points, and B interpolates.
+G and A evaluate polynomials at so many points, and B interpolates. Its transpose, B((G w) * (A x)),
+is all that m inputs add to the outputs.
 """
 
 from functools import reduce
@@ -47,9 +48,10 @@ def factors(kind: str, points: int, terms: int) -> list[np.ndarray]:
     pairs = np.eye(points)
     for i in range(1, points - 2, 2):
         pairs[i : i + 2, i : i + 2] = [[1, 1], [1, -1]]
-    whole = np.linalg.inv(evaluation(points)).T if kind == "input" else evaluation(terms)
+    is_b = kind in ("input", "interpolate")
+    whole = np.linalg.inv(evaluation(points)).T if is_b else evaluation(terms)
     halves = np.linalg.solve(pairs, whole).round(12)
-    return [pairs.T, halves.T] if kind == "collect" else [halves, pairs]
+    return [pairs.T, halves.T] if kind in ("collect", "interpolate") else [halves, pairs]
 
 
 def _emit_sum(builder: Any, weights: np.ndarray, vectors: list) -> Any:
