@@ -71,7 +71,7 @@ def _commands(scratch: Path, out: Path, trial: bool) -> dict[str, list[str]]:
         "steps": command(
             "benchmarks.step --no-plain",
             "--rounds 3 --peers cuda-graph",
-            "--rounds 1 --models lenet --batch-size 4 --peers",
+            "--rounds 1 --models lenet --batch-size 4 --shape 20 24 2 --precision float32 --peers",
             *("--out", out),
         ),
         "input": command(

@@ -25,8 +25,8 @@ _CACHED_PIXELS = 1 << 17
 
 View = tuple[Preprocessing, Any]
 """How to get from a canvas to an input: the preprocessing, and the number of one of its crops."""
-Batch = tuple[int, Array]
-"""How many rows count, and the canvases on the devices."""
+Batch = tuple[int, Array | np.ndarray]
+"""How many rows count, and the canvases."""
 
 
 def outputs_of(model: nn.Module, precision: str) -> Callable[..., Array]:
@@ -83,7 +83,7 @@ class Forward:
                 if canvases.shape not in self.compiled:
                     with if_slow("Compiling the network"):
                         self.compile(variables, views[0], canvases)
-                rows = [self.launch(variables, view, canvases) for view in views]
+                rows = [self.compiled[canvases.shape](variables, view, canvases) for view in views]
                 running.append((count, _log_of_mean(rows) if rows[1:] else rows[0]))
                 done += count
                 while len(running) > (lead if done < total else 0):
@@ -127,5 +127,7 @@ def batches(
         read = loader if len(indices) == size else with_copies
         return len(indices), layout.load_batch(read, np.resize(indices, size))
 
+    if len(loader) == size == layout.mesh.size == 1:
+        return iter([(1, loader(np.arange(1)))])  # a launch copies it sooner than `device_put`
     parts = in_order(len(loader), size)
     return prefetched(load, parts, layout.batches_ahead) if len(loader) > size else map(load, parts)
