@@ -1,118 +1,160 @@
-"""Strong and weak scaling of each layout: traffic, memory, speed, and a projection to many GPUs."""
+"""How each layout scales: its speed, traffic and memory, and a projection to many GPUs."""
 
 import json
 import os
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from itertools import product
+from math import prod
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
-from benchmarks import pinned, workloads
+import jaxconv
+from benchmarks import processes, workloads
+from benchmarks.projection import LAYOUTS, PER_GPU, projected
 from benchmarks.sides import SHARED_ENVIRONMENT, machine, race
+from benchmarks.step import GPU_REPEATS
 from benchmarks.workloads import Case
-from jaxconv.cli import note, print_table, run_command
+from jaxconv.cli import cores, note, print_table, replacing, run_command
 
-LAYOUTS = {"alexnet": ("data", "towers", "hybrid"), "vgg16": ("data", "hybrid")}
-PER_DEVICE = {"alexnet": 128, "vgg16": 32}
+Part = Literal["processes", "devices", "projection"]
 Model = Literal["alexnet", "vgg16"]
 Row = dict[str, Any]
+Job = tuple[Part, Row, Callable[[], float]]
+"""A row without its speed, and how to measure that."""
+CPU_BATCH = {"alexnet": 32, "vgg16": 8}
+TITLES = {
+    "processes": "Weak scaling over processes, each with its own GPU or core",
+    "devices": "On the devices of one process",
+    "projection": "A projection of the efficiency",
+}
 
 
 def main(
-    parts: tuple[Literal["devices", "processes", "projection"], ...] = (
-        "devices",
-        "processes",
-        "projection",
-    ),
-    models: tuple[Model, ...] = ("alexnet", "vgg16"),
-    devices: tuple[int, ...] = (1, 2, 4, 8),
+    parts: tuple[Part, ...] = get_args(Part),
+    models: tuple[Model, ...] = get_args(Model),
+    devices: tuple[int, ...] = (),
+    strong: bool = False,
     width: float | None = None,
-    step_ms: tuple[float, float] = (8.0, 27.0),
-    link_gb_per_second: float = 12.5,
+    gradient_precision: Literal["float32", "bfloat16"] = "float32",
+    step_ms: tuple[float, float] = (3.9, 26.5),
+    link_gb_per_second: tuple[float, float] = (450, 50),
+    minutes: float = 4,
     out: Path = Path("runs/benchmarks"),
 ) -> None:
-    """Measure how the layouts scale.
+    """Measure how the layouts scale. Each row is kept as it comes, and the same command resumes.
 
     Args:
-        parts: On the devices of one process; one and two pinned processes beside DDP; projected.
-        width: Of the nets that are timed: 1, or 1/16 on CPU. Traffic is always for the full net.
-        step_ms: For the projection: one GPU's step of AlexNet at 128 images, and VGG-16 at 32.
-        link_gb_per_second: For the projection: what each GPU can send.
+        parts: Several processes beside PyTorch's DDP; the devices of one process; projected.
+        devices: The counts to try beside 1. By default all GPUs, or 2, 4 and 8 CPU devices.
+        strong: Divide one device's batch among them, where weak scaling gives it to each.
+        width: Of the nets that are timed: 1, but 1/16 on CPU devices. Traffic is the full net's.
+        step_ms: For the projection: one GPU's step of AlexNet and VGG-16, at 128 images.
+        link_gb_per_second: For the projection: a GPU's inside its host, and a host's to others.
+        minutes: No row is begun after that.
         out: For scaling.json and scaling.png.
     """
     os.environ.update(SHARED_ENVIRONMENT)
-    results: dict[str, Any] = {"machine": machine()}
-    if "processes" in parts:
-        results["processes"] = pinned.weak_scaling(Case("vgg16", 8))
-        show("Weak scaling of VGG-16, each process pinned to its own core", results["processes"])
-    if "devices" in parts:
-        results["devices"], is_virtual = on_devices(models, devices, width)
-        caveat = ". CPU devices share cores: these speeds show overhead only" if is_virtual else ""
-        show(f"On the devices of one process{caveat}", results["devices"])
-        results["timings_are_overhead_only"] = is_virtual
+    deadline, file = time.monotonic() + 60 * minutes, out / "scaling.json"
+    found = jaxconv.find_devices(None, cpu_default=max(devices, default=8))
+    on_gpus = found[0].platform != "cpu"
+    counts = [x for x in devices or ([len(found)] if on_gpus else [2, 4, 8]) if 1 < x <= len(found)]
+    cases = [
+        Case(x, PER_GPU if on_gpus else CPU_BATCH[x], repeats=GPU_REPEATS if on_gpus else 1)
+        for x in models
+    ]
+    cases = [replace(x, width=width or 1, gradient_precision=gradient_precision) for x in cases]
+    narrow = [replace(x, width=width or (1 if on_gpus else 1 / 16)) for x in cases]
+    jobs = [*over_processes(cases, counts, on_gpus)] if "processes" in parts else []
+    jobs += over_devices(narrow, counts, strong, found) if "devices" in parts else []
+
+    setting = machine() | {"device": found[0].device_kind, "gradients": gradient_precision}
+    results: dict[str, Any] = {"setting": setting, "finished": False}
     if "projection" in parts:
-        seconds = {model: ms / 1000 for model, ms in zip(LAYOUTS, step_ms, strict=True)}
-        results["projection"] = projected({m: seconds[m] for m in models}, 1e9 * link_gb_per_second)
-        show(
-            f"A projection, for steps of {step_ms} ms and {link_gb_per_second} GB/s",
-            results["projection"],
-        )
+        steps = {model: ms for model, ms in zip(LAYOUTS, step_ms, strict=True) if model in models}
+        results["projection"] = projected(steps, *link_gb_per_second)
+    earlier = json.loads(file.read_text()) if file.exists() else {}
+    if earlier.get("finished") or earlier.get("setting") != setting:
+        earlier = {}
     out.mkdir(parents=True, exist_ok=True)
-    (out / "scaling.json").write_text(json.dumps(results, indent=1))
-    plot(results, models, out / "scaling.png")
+    left = 0
+    for part, row, measure in jobs:
+        known = [x["images/s"] for x in earlier.get(part, ()) if row.items() <= x.items()]
+        if not known and time.monotonic() > deadline:
+            left += 1
+            continue
+        rate, rows = known[0] if known else measure(), results.setdefault(part, [])
+        alone = rate if row["count"] == 1 else rows[-1]["images/s"] / rows[-1]["speed-up"]
+        rows.append(row | {"images/s": rate, "speed-up": rate / alone})
+        note(f"{row['model']}, {row['layout']}, {row['count']} {part}: {rate:,.1f} images/s")
+        if not known:
+            save(results, file)
+    save(results | {"finished": not left}, file)
+
+    overhead = "" if on_gpus else "shared cores: overhead only"
+    for name in filter(results.get, TITLES):
+        show(TITLES[name] + f" ({overhead})" * (name == "devices" and not on_gpus), results[name])
+    plot(results, models, overhead, out / "scaling.png")
+    if left:
+        print(f"Out of time, with {left} rows left: the same command goes on with them")
 
 
-def on_devices(
-    models: tuple[Model, ...], counts: tuple[int, ...], width: float | None
-) -> tuple[list[Row], bool]:
-    from benchmarks import traffic
-    from jaxconv import find_devices
-
-    found, rows, timings = find_devices(None, cpu_default=max(counts)), [], {}
-    is_virtual, alone = found[0].platform == "cpu", 0.0
-    for model, mode, count in product(models, ("weak", "strong"), sorted({1, *counts})):
-        for layout in LAYOUTS[model][: 1 if count == 1 else None] if count <= len(found) else ():
-            note(f"{model}, {mode}, {layout} on {count}")
-            case = Case(model, PER_DEVICE[model] * (count if mode == "weak" else 1))
-            program = traffic.compiled_abstractly(case, layout, found[:count])
-            sent = traffic.in_program(program.as_text())
-            expected = traffic.by_formula(case, layout, count, 4 if is_virtual else 2)
-            if is_virtual and abs(sent - expected) > 0.001 * expected:
-                raise AssertionError(f"the program sends {sent} bytes, and the formula {expected}")
-            timed = replace(
-                case,
-                batch=case.batch // (4 if is_virtual else 1),
-                width=width or (1 / 16 if is_virtual else 1),
-            )
-            if (key := (timed, layout, count)) not in timings:
-                side = partial(workloads.jaxconv_side, timed, layout=layout, devices=count)
-                timings[key] = race({layout: side}, rounds=3, seconds=0.3)[layout]
-            rate = timed.batch / timings[key].seconds
-            alone = rate if count == 1 else alone
-            rows.append({
-                "model": model, "scaling": mode, "layout": layout, "devices": count,
-                "batch": case.batch, "MB sent": sent / 1e6, "by formula": expected / 1e6,
-                "MB held": program.memory_analysis().alias_size_in_bytes / 1e6,
-                "timed width": timed.width, "timed batch": timed.batch, "images/s": rate,
-                "efficiency": rate / alone / count,
-                "compile s": timings[key].first_call - timings[key].seconds,
-            })  # fmt: skip
-    return rows, is_virtual
+def over_processes(cases: list[Case], counts: list[int], on_gpus: bool) -> Iterator[Job]:
+    """On CPU only the last model, and only as many processes as there are cores."""
+    counts = counts if on_gpus else [x for x in counts if x <= cores()][-1:]
+    for case in cases if on_gpus else cases[-1:]:
+        sides = [("data", 1), *product(LAYOUTS[case.model], counts)]
+        sides += product(["DDP"], [1, *counts]) if find_spec("torch") else []
+        for side, count in filter(_is_possible, sides):
+            row = {"model": case.model, "layout": side, "count": count, "width": case.width}
+            yield "processes", row, partial(processes.images_per_second, case, side, count, on_gpus)
 
 
-def projected(step_seconds: dict[Any, float], link: float) -> list[Row]:
-    """Weak-scaling efficiency if sending does not overlap computing, with bfloat16 activations."""
-    from benchmarks.traffic import by_formula
+def over_devices(cases: list[Case], counts: list[int], strong: bool, found: list) -> Iterator[Job]:
+    for case in cases:
+        network, precision = Case(case.model, 1).network(), jaxconv.default_precision(found)
+        how: Any = {"precision": precision, "gradient_precision": case.gradient_precision}
+        sides = [("data", 1), *product(LAYOUTS[case.model], counts)]
+        for layout, count in filter(_is_possible, sides):
+            copies = 1 if strong else count
+            sent = jaxconv.bytes_sent(layout, *network, count, PER_GPU * copies, **how)
+            timed = replace(case, batch=case.batch * copies)
+            row = {
+                "model": case.model, "layout": layout, "count": count,
+                "MB held": bytes_held(layout, *network, found[:count]) / 1e6,
+                "MB sent": sum(sent) / 1e6, "width": case.width, "batch": timed.batch,
+            }  # fmt: skip
+            yield "devices", row, partial(images_per_second, timed, layout, count)
 
-    rows = []
-    for (model, step), count in product(step_seconds.items(), (8, 16, 32, 64, 128, 256)):
-        case = Case(model, PER_DEVICE[model] * count)
-        shares = {x: step / (step + by_formula(case, x, count, 2) / link) for x in LAYOUTS[model]}
-        rows.append(
-            {"model": model, "GPUs": count, **shares, "best": max(shares, key=shares.__getitem__)}
-        )
-    return rows
+
+def _is_possible(side: tuple[str, int]) -> bool:
+    """Towers come in pairs, and the dense layers have 4,096 outputs to divide."""
+    layout, count = side
+    return not {"towers": count % 2, "hybrid": 4096 % count}.get(layout)
+
+
+def images_per_second(case: Case, layout: str, count: int) -> float:
+    side = partial(workloads.jaxconv_side, case, layout=layout, devices=count)
+    return case.batch * case.repeats / race({layout: side}, 3, seconds=0.3)[layout].seconds
+
+
+def bytes_held(layout: str, model: Any, shape: tuple[int, int, int], devices: list) -> int:
+    """The weights and their momentum, on one device."""
+    import jax
+
+    start = partial(jaxconv.init_state, model, workloads.sgd(), jax.random.key(0), shape)
+    arrays = jax.tree.leaves(
+        jaxconv.Layout.create(layout, model, devices).abstract(jax.eval_shape(start))
+    )
+    return sum(4 * prod(x.sharding.shard_shape(x.shape)) for x in arrays)
+
+
+def save(results: dict[str, Any], file: Path) -> None:
+    with replacing(file) as draft:
+        draft.write_text(json.dumps(results, indent=1))
 
 
 def show(title: str, rows: list[Row]) -> None:
@@ -127,35 +169,35 @@ def show(title: str, rows: list[Row]) -> None:
     print_table(list(rows[0]), [[cell(row.get(column, "")) for column in rows[0]] for row in rows])
 
 
-def plot(results: dict[str, Any], models: tuple[Model, ...], path: Path) -> None:
+def plot(results: dict[str, Any], models: tuple[Model, ...], caveat: str, path: Path) -> None:
     from jaxconv.evaluation.plots import panels
 
-    overhead = "\n(shared cores: overhead only)" * results.get("timings_are_overhead_only", False)
     charts = [
-        ("devices", "devices", "MB sent", "MB sent by each device in a step"),
-        ("devices", "devices", "images/s", f"images/s, weak scaling{overhead}"),
-        ("projection", "GPUs", None, "projected efficiency"),
+        ("devices", "count", "MB sent", "MB sent by each device in a step"),
+        ("devices", "count", "images/s", f"images/s\n{caveat}".strip()),
+        ("projection", "GPUs", None, "projected efficiency\ndashed: gradients in bfloat16"),
     ]
     if not (charts := [chart for chart in charts if chart[0] in results]):
         return
     figure, axes = panels(len(charts), (3.7 * len(charts), 3 * len(models)), rows=len(models))
     for panel, (model, (part, x, y, title)) in zip(axes, product(models, charts), strict=True):
-        rows = [r for r in results[part] if r["model"] == model and r.get("scaling") != "strong"]
-        for layout in LAYOUTS[model]:
-            line = [r for r in rows if r.get("layout", layout) == layout or r[x] == 1]
+        for layout, (gradients, style) in product(
+            LAYOUTS[model], [("float32", "o-"), ("bfloat16", "--")]
+        ):
+            line = [
+                (row[x], row[y or layout])
+                for row in results[part]
+                if (row["model"], row.get("gradients", "float32")) == (model, gradients)
+                and (row.get("layout", layout) == layout or row[x] == 1)
+            ]
             colour = f"C{LAYOUTS['alexnet'].index(layout)}"
-            panel.semilogx(
-                [r[x] for r in line],
-                [r[y or layout] for r in line],
-                "o-",
-                color=colour,
-                label=layout,
-                base=2,
-            )
+            if line:
+                panel.semilogx(*zip(*line, strict=True), style, c=colour, label=layout, base=2)
         panel.xaxis.set_major_formatter("{x:.0f}")
-        panel.set(xlabel=x, ylim=(0, None if y else 1))
+        panel.set(xlabel="devices" if y else x, ylim=(0, None if y else 1.02))
         panel.set_title(f"{model}: {title}", fontsize=10)
-    axes[0].legend(frameon=False)
+    solid = [line for line in axes[0].lines if line.get_linestyle() == "-"]
+    axes[0].legend(handles=solid, frameon=False)
     figure.savefig(path)
 
 

@@ -21,6 +21,7 @@ class Case:
     repeats: int = 1
     precision: str | None = None
     shape: tuple[int, int, int] | None = None
+    gradient_precision: str = "float32"
 
     def __str__(self) -> str:
         at = f" at {'x'.join(map(str, self.shape))}" if self.shape else ""
@@ -68,7 +69,9 @@ def jaxconv_side(
     jax.config.update("jax_cpu_enable_async_dispatch", False)  # as the commands set it
     model, shape = case.network()
     model, random = model.clone(plain_ops=plain), np.random.default_rng(0)
-    placed = jaxconv.Layout.create(layout, model, jaxconv.find_devices(devices))
+    placed = jaxconv.Layout.create(
+        layout, model, jaxconv.find_devices(devices), gradient_precision=case.gradient_precision
+    )
     images = placed.place_batch(random.standard_normal((case.batch, *shape), np.float32))
     labels = placed.place_batch(random.integers(model.num_classes, size=case.batch, dtype="i4"))
     if not case.train:

@@ -7,6 +7,7 @@ from .loading import load
 from .parallel.devices import default_precision, find_devices
 from .parallel.layout import Layout, to_host
 from .parallel.processes import join_processes
+from .parallel.traffic import bytes_sent
 from .planning.config import TrainConfig
 from .runs.storage import restore_state, save_state
 from .training import TrainState, init_state, make_eval_step, make_train_step
@@ -19,6 +20,7 @@ __all__ = [
     "UserError",
     "analysis",
     "boost",
+    "bytes_sent",
     "cli",
     "cross_validate",
     "data",

@@ -18,16 +18,25 @@ _MEMORY_FILES = [  # of cgroup v2 and v1: a limit, the use, and the prefix of th
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 ]
 _LOCAL_DISKS = {"ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "overlay", "apfs"}
+neighbours: list[set[int]] = []
+"""The `allowed_cores` of each of the run's other processes on this host."""
+
+
+def allowed_cores() -> set[int]:
+    is_known = hasattr(os, "sched_getaffinity")
+    return set(os.sched_getaffinity(0) if is_known else range(os.cpu_count() or 1))
 
 
 def cores() -> int:
-    counts = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()]
+    """A core or a quota that several of a run's processes may use is divided among them."""
+    shares = (1 / (1 + sum(core in mask for mask in neighbours)) for core in allowed_cores())
+    counts = [round(sum(shares)) or 1]
     for group in _control_groups("cpu"):
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
             with suppress(OSError, ValueError):  # no such file, or "max"
                 quota, period = map(int, "".join((group / x).read_text() for x in names).split())
-                counts.append(ceil(quota / period))
-    return min((count for count in counts if count and count > 0), default=1)
+                counts.append(ceil(quota / period / (1 + len(neighbours))))
+    return min(count for count in counts if count > 0)
 
 
 def free_memory() -> int:

@@ -14,6 +14,7 @@ from jaxconv.loading import load
 from jaxconv.models import ConvNet
 from jaxconv.models.calling import Variables, check_module, has_own_code
 from jaxconv.models.description import describe
+from jaxconv.parallel.peers import joined
 from jaxconv.planning import defaults
 from jaxconv.planning.config import TrainConfig
 from jaxconv.planning.facts import Facts
@@ -40,7 +41,7 @@ def default_model(
     if stored or config.solver:
         note("Model: smallcnn")
         return smallcnn, config
-    choice = defaults.choose_model(Facts.from_sample(dataset, config.bands), config)
+    choice = defaults.choose_model(Facts.from_sample(dataset, config.bands, joined()), config)
     note(choice.explanation)
     return choice.model, config.with_defaults(**choice.recipe)
 

@@ -30,6 +30,7 @@ from jaxconv.errors import UserError, check_divides, check_positive
 from jaxconv.files import local_path
 from jaxconv.outputs import check_outside
 from jaxconv.parallel.layout import Layout
+from jaxconv.parallel.peers import ALONE, joined
 
 
 def batches(
@@ -79,8 +80,9 @@ def batches(
     if pretrained and (bands or size not in (None, pretrained.preprocessing.crop)):
         raise UserError("the pretrained model sets the bands and the size: leave them out")
 
+    peers = joined() if layout and layout.spans_processes else ALONE
     chosen, depth, shapes = probe(
-        dataset.splits["train"].images, Bands.parse(bands) if bands else None
+        dataset.splits["train"].images, Bands.parse(bands) if bands else None, peers
     )
     if pretrained:
         canvas, size = pretrained.preprocessing.canvas, pretrained.preprocessing.crop
@@ -97,7 +99,7 @@ def batches(
     if folder := local_path(cache_dir) if cache_dir else None:
         check_outside(folder, dataset.inputs)
     examples = read_examples(
-        Storage(folder, as_bytes(cache_size)).with_caches(
+        Storage(folder, as_bytes(cache_size), peers=peers).with_caches(
             dataset, [(name, canvas) for name in dataset.splits]
         ),
         canvas,
@@ -105,6 +107,7 @@ def batches(
         pretrained.trained_on if pretrained else TrainingRecord(),
         skip_unreadable=skip_unreadable,
         any_scale=any_scale,
+        peers=peers,
     )
     standard = Preprocessing(canvas, size, *band_statistics(examples.records))
     preprocessing, train = (

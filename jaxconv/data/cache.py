@@ -1,6 +1,7 @@
 """Decoded canvases, kept in memory and then on disk, within budgets that follow the machine."""
 
 import hashlib
+import mmap
 import os
 import re
 import shutil
@@ -22,6 +23,7 @@ from jaxconv.data.dataset import Dataset
 from jaxconv.data.images import Images, Subset
 from jaxconv.data.manifest import DECODER_VERSION, stamps_in_order
 from jaxconv.errors import UserError
+from jaxconv.parallel.peers import ALONE, Peers
 
 DISK_RESERVE = 10 * 10**9  # for checkpoints and for everyone else
 _CHECK_EVERY = 32 << 20  # bytes written
@@ -62,10 +64,20 @@ class Budget:
 class MemoryTier:
     """The first images. Its pages are taken from the system only when they are written."""
 
-    def __init__(self, count: int, canvas: Canvas, budget: Budget) -> None:
-        self.slots, self.budget = budget.take(count, canvas.nbytes), budget
-        self.canvases = np.empty((self.slots, *canvas.shape), canvas.depth)
-        self.filled = np.zeros(count, bool)
+    def __init__(self, count: int, canvas: Canvas, budget: Budget, peers: Peers = ALONE) -> None:
+        file, slots = None, budget.take(count, canvas.nbytes)
+        if len(peers.on_host) > 1 and hasattr(os, "memfd_create"):
+            file = os.fdopen(os.memfd_create("jaxconv-pixels"), "rb+", 0)
+            file.truncate(slots * canvas.nbytes + count)
+        shared, self.slots = peers.file_of_host(file, slots)
+        self.budget, shape = budget, (self.slots, *canvas.shape)
+        if shared:
+            with shared:
+                memory = mmap.mmap(shared.fileno(), 0)
+            self.canvases = np.ndarray(shape, canvas.depth, memory)
+            self.filled = np.ndarray(count, bool, memory, self.canvases.nbytes)
+        else:
+            self.canvases, self.filled = np.empty(shape, canvas.depth), np.zeros(count, bool)
 
     def read(
         self, indices: np.ndarray, into: np.ndarray, wanted: np.ndarray, _: Fill
@@ -174,15 +186,20 @@ class Storage:
         folder: keep them here, for later runs too. Otherwise they go to memory, and what is left
             over to a file without a name, which the system removes however the run ends.
         size: bytes in the folder, or else in memory with no file after it. By default half of each.
-        reserved: bytes of memory that training will need.
+        reserved: bytes of memory that training will need, in each process.
+        peers: those on one host have one cache, within the budget of the first of them.
     """
 
     def __init__(
-        self, folder: Path | None = None, size: int | None = None, reserved: int = 0
+        self,
+        folder: Path | None = None,
+        size: int | None = None,
+        reserved: int = 0,
+        peers: Peers = ALONE,
     ) -> None:
-        self.folder, self.in_use = folder, set[Path]()
+        self.folder, self.in_use, self.peers = folder, set[Path](), peers
         self.scratch = resources.scratch_folder() if size is None and not folder else None
-        half = (resources.free_memory() - reserved) // 2
+        half = (resources.free_memory() - reserved * len(peers.on_host)) // 2
         self.memory = Budget(half, resources.free_memory) if size is None else Budget(size)
         if folder:
             folder.mkdir(parents=True, exist_ok=True)
@@ -207,7 +224,7 @@ class Storage:
     def _tiers(self, images: Images, canvas: Canvas) -> list[MemoryTier | DiskTier]:
         count, each = len(images), canvas.nbytes + 4
         if self.folder and images.stamp(0):
-            path = self.folder / _file_name(images, canvas)
+            path = self.folder / _file_name(images, canvas, self.peers)
             file = os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "rb+", 0)
             slots = self.disk.take(count, each)
             if slots < count:
@@ -216,12 +233,13 @@ class Storage:
             os.utime(path)
             self.in_use.add(path)
             return [DiskTier(file, path, slots, canvas, self.disk)]
-        memory = MemoryTier(count, canvas, self.memory)
-        if not self.scratch:
-            return [memory]
+        memory = MemoryTier(count, canvas, self.memory, self.peers)
+        own = tempfile.TemporaryFile(buffering=0, dir=self.scratch) if self.scratch else None  # noqa: SIM115
         slots = memory.slots + self.disk.take(count - memory.slots, each)
-        file = tempfile.TemporaryFile(buffering=0, dir=self.scratch)  # noqa: SIM115
-        return [memory, DiskTier(file, self.scratch, slots, canvas, self.disk)]
+        rest, slots = self.peers.file_of_host(own, slots)
+        if not (rest and self.scratch):
+            return [memory]
+        return [memory, DiskTier(rest, self.scratch, slots, canvas, self.disk)]
 
     def evict(self) -> None:
         """Other runs' files stay, the latest first, while they fit into the rest of the budget."""
@@ -243,11 +261,13 @@ def _disk_budget(folder: Path | None, reserve: int) -> Budget:
     return budget
 
 
-def _file_name(images: Images, canvas: Canvas) -> str:
+def _file_name(images: Images, canvas: Canvas, peers: Peers) -> str:
     """After the settings and every source file's stamp, so that it is never stale."""
-    content = hashlib.sha256(f"{DECODER_VERSION} {canvas}".encode())
-    for _, stamps in stamps_in_order(images):
-        content.update(ascii(stamps).encode())
+    content = hashlib.sha256(f"{DECODER_VERSION} {canvas} {images.version}".encode())
+    if not images.version:
+        own = stamps_in_order(Subset(images, peers.share(len(images))))
+        digests = (hashlib.sha256(ascii(x).encode()).digest()[:8] for _, part in own for x in part)
+        content.update(peers.merged(np.frombuffer(b"".join(digests), "<u8"), len(images)).data)
     return f"jaxconv-{content.hexdigest()[:32]}.pixels"
 
 

@@ -19,6 +19,7 @@ from jaxconv.data.sampling import in_order, prefetched, spread
 from jaxconv.data.screening import OR_ANY_SCALE, note_unsuited_sizes
 from jaxconv.data.survey import survey
 from jaxconv.errors import UserError, first_few
+from jaxconv.parallel.peers import ALONE, Peers
 
 MEAN_IMAGE_SAMPLE = 10_000
 SPLIT_RULE = 2
@@ -92,6 +93,7 @@ def read_examples(
     any_scale: bool = False,
     known_classes: bool = False,
     split_rule: int = SPLIT_RULE,
+    peers: Peers = ALONE,
 ) -> Examples:
     """Read every image, and hold some out.
 
@@ -101,7 +103,8 @@ def read_examples(
     """
     names: list[str] = [name for name in ("train", "val", "test") if name in dataset.splits]
     surveys = {
-        name: survey(dataset.splits[name].images, canvas, f"Reading {name}") for name in names
+        name: survey(dataset.splits[name].images, canvas, f"Reading {name}", peers=peers)
+        for name in names
     }
     if faults := [fault for found in surveys.values() for fault in found.faults.values()]:
         listed = "".join(f"\n  {fault}" for fault in faults)

@@ -2,11 +2,13 @@
 
 # ruff: noqa: PTH100, PTH110, PTH116, PTH118 (pathlib is several times slower on a million files)
 
+import hashlib
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -33,6 +35,11 @@ class Images(ABC):
 
     def stamp(self, index: int) -> str | None:
         """Text that changes whenever the picture does; None if nothing may be remembered of it."""
+        return None
+
+    @property
+    def version(self) -> str | None:
+        """One stamp for all the pictures, if it can be had without asking for each."""
         return None
 
     def stack(self, indices: np.ndarray) -> np.ndarray | None:
@@ -142,7 +149,7 @@ class Records(Images):
     source: str
     size: int
     fetch: Callable[[int], bytes | np.ndarray]
-    version: str
+    files_stamp: str
 
     def __len__(self) -> int:
         return self.size
@@ -154,7 +161,11 @@ class Records(Images):
         return _from_record(self.fetch(index), self.name(index), hints)
 
     def stamp(self, index: int) -> str:
-        return f"{self.version}{index}"
+        return f"{self.files_stamp}{index}"
+
+    @property
+    def version(self) -> str:
+        return self.files_stamp
 
     def portable(self, indices: np.ndarray) -> Images:
         return _Fetched.of(self, indices, self.fetch)
@@ -212,6 +223,11 @@ class Subset(Images):
 
     def stamp(self, index: int) -> str | None:
         return self.whole.stamp(int(self.indices[index]))
+
+    @cached_property
+    def version(self) -> str | None:
+        whole = self.whole.version
+        return whole and whole + hashlib.sha256(self.indices.astype("<i8").data).hexdigest()
 
     def stack(self, indices: np.ndarray) -> np.ndarray | None:
         return self.whole.stack(self.indices[indices])

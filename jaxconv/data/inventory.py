@@ -1,12 +1,15 @@
 """What a data set holds, and what is wrong with it."""
 
+import hashlib
+import zlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jaxconv.data import copies
+from jaxconv.data import copies, indexes
 from jaxconv.data.bands import Bands
 from jaxconv.data.canvas import Canvas
 from jaxconv.data.dataset import Dataset, Split
@@ -31,8 +34,10 @@ class Comparison:
         self.parts = np.repeat(range(len(splits)), [*map(len, splits.values())])
         self.labels = np.concatenate([split.labels for split in splits.values()])
         self.records = np.concatenate([records[name] for name in splits])
-        self.pictures, self.records["fingerprint"] = copies.picture_numbers(
-            self.records, self.labels
+        found = indexes.remembered(self._key(), self._copies)
+        self.pictures, self.records["fingerprint"]["is_look_alike"] = (
+            found["pictures"],
+            found["alike"],
         )
 
     def rows_of(self, part: str) -> np.ndarray:
@@ -51,6 +56,17 @@ class Comparison:
         return [
             *map(self._name, np.flatnonzero(self.records["fingerprint"]["contrast"] == 0).tolist())
         ]
+
+    def _key(self) -> tuple | None:
+        if len(self.records) < indexes.WORTH_KEEPING:
+            return None
+        content = self.records.view(np.uint8).data, self.labels.data
+        rule = zlib.crc32(Path(copies.__file__).read_bytes())
+        return "copies", rule, *(hashlib.sha256(part).hexdigest() for part in content)
+
+    def _copies(self) -> dict[str, np.ndarray]:
+        pictures, fingerprints = copies.picture_numbers(self.records, self.labels)
+        return {"pictures": pictures, "alike": fingerprints["is_look_alike"]}
 
     def _name(self, row: int) -> str:
         start = np.searchsorted(self.parts, self.parts[row])

@@ -10,14 +10,17 @@ from jaxconv.data.images import Images, Subset
 from jaxconv.data.sampling import spread
 from jaxconv.data.survey import survey
 from jaxconv.errors import UserError
+from jaxconv.parallel.peers import ALONE, Peers
 
 SAMPLE = 256
 
 
-def probe(images: Images, chosen: Bands | None) -> tuple[Bands, str, np.ndarray]:
+def probe(
+    images: Images, chosen: Bands | None, peers: Peers = ALONE
+) -> tuple[Bands, str, np.ndarray]:
     """The bands and depth of most files, and each sampled file's (height, width, bands)."""
     sample = Subset(images, spread(len(images), SAMPLE))
-    found = survey(sample, None, "Sampling", chosen.in_file if chosen else 0)
+    found = survey(sample, None, "Sampling", chosen.in_file if chosen else 0, peers)
     records = found.records[found.usable]
     if not len(records):
         listed = "".join(f"\n  {fault}" for fault in list(found.faults.values())[:10])

@@ -107,5 +107,9 @@ class _AsFormat1Saw(Subset):
     def stamp(self, index: int) -> None:
         return None
 
+    @property
+    def version(self) -> None:
+        return None
+
     def portable(self, indices: np.ndarray) -> None:
         return None

@@ -7,16 +7,17 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from jaxconv.console import note, progress
-from jaxconv.data import workers
+from jaxconv.data import indexes, workers
 from jaxconv.data.cache import cache_of
 from jaxconv.data.canvas import Canvas, depth_of
 from jaxconv.data.dataset import Dataset
 from jaxconv.data.fingerprints import FINGERPRINT, Fingerprints, fingerprints_of
-from jaxconv.data.images import Images
-from jaxconv.data.manifest import Manifest, stamps_in_order
+from jaxconv.data.images import Images, Subset
+from jaxconv.data.manifest import DECODER_VERSION, Manifest, stamps_in_order
 from jaxconv.data.picture import Hints
 from jaxconv.data.sampling import in_order
 from jaxconv.errors import UserError
+from jaxconv.parallel.peers import ALONE, Peers
 
 _CHUNK = 256
 _SAMPLED_SIDE = 64
@@ -34,15 +35,33 @@ class Survey:
         return np.delete(np.arange(len(self.records)), list(self.faults))
 
 
-def survey(images: Images, canvas: Canvas | None, title: str, least_bands: int = 0) -> Survey:
-    """Decode what the manifest does not know, into the images' cache if they carry one.
+def survey(
+    images: Images, canvas: Canvas | None, title: str, least_bands: int = 0, peers: Peers = ALONE
+) -> Survey:
+    """Decode what is not yet known, into the images' cache if they carry one.
 
-    Without a canvas no statistics are taken.
+    Without a canvas no statistics are taken. Each of the `peers` reads its share, and all get all.
     """
     if canvas and (found := _survey_in_memory(images, canvas)):
         return found
-    records, faults = np.zeros(len(images), _record_type(canvas)), {}
     hints = canvas.hints if canvas else Hints(_SAMPLED_SIDE, least_bands)
+    own = Subset(images, peers.share(len(images)))
+
+    def read_all() -> dict[str, np.ndarray]:
+        found = _survey(own, canvas, hints, title)
+        faults.update({int(own.indices[row]): fault for row, fault in found.faults.items()})
+        return {"records": found.records}
+
+    faults: dict[int, str] = {}
+    is_large = own.version and len(own) >= indexes.WORTH_KEEPING
+    key = ("survey", DECODER_VERSION, canvas, hints, own.version) if is_large else None
+    records = indexes.remembered(key, read_all, is_final=lambda: not faults)["records"]
+    of_all = sorted(fault for part in peers.gather([*faults.items()]) for fault in part)
+    return Survey(peers.merged(records, len(images)), dict(of_all))
+
+
+def _survey(images: Images, canvas: Canvas | None, hints: Hints, title: str) -> Survey:
+    records, faults = np.zeros(len(images), _record_type(canvas)), {}
     stamps: dict[int, str | None] = {}
 
     def unknown() -> Iterator[np.ndarray]:

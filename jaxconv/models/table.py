@@ -12,6 +12,7 @@ from jax import Array
 from jaxconv.errors import UserError
 from jaxconv.models import layers
 from jaxconv.models.fusion import fused
+from jaxconv.models.initial import Init
 from jaxconv.models.layers import GELU, BatchNorm, Layer, Pass, ReLU, Shape, Sigmoid, Tanh
 
 Table = tuple[Layer, ...]
@@ -72,6 +73,7 @@ class Elementwise(Branches):
 
 
 BUILT_IN: dict[str, Any] = {
+    "Init": Init,
     "Branches": Branches,
     "Elementwise": Elementwise,
     **{name: kind for name, kind in vars(layers).items() if is_dataclass(kind)},

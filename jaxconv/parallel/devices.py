@@ -1,8 +1,11 @@
 """Finding the devices, or making them on a machine without accelerators."""
 
 import os
+import subprocess
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from importlib.util import find_spec
 
 import jax
 
@@ -33,7 +36,8 @@ def find_devices(
     ):
         with suppress(RuntimeError):  # JAX has started: the check below says what is there
             jax.config.update("jax_num_cpu_devices", wanted)
-            os.environ["XLA_FLAGS"] = f"{_PATIENT_COLLECTIVES} {os.environ.get('XLA_FLAGS', '')}"
+            if not may_have_accelerators():
+                _add_xla_flags(_PATIENT_COLLECTIVES)
     devices = jax.devices()
     if count and count > len(devices):
         cure = f"ask for at most {len(devices)}"
@@ -46,6 +50,21 @@ def find_devices(
         return devices
     by_process = (jax.local_devices(process_index=rank) for rank in range(processes))
     return [device for local in by_process for device in local[: count // processes]]
+
+
+def may_have_accelerators() -> bool:
+    """It is told from the settings and the packages, without starting a backend."""
+    if platforms := jax.config.values["jax_platforms"]:
+        return not platforms.startswith("cpu")
+    return any(map(find_spec, ("jax_plugins", "libtpu")))
+
+
+def _add_xla_flags(flags: str) -> None:
+    """XLA ends the process at a flag that it does not know, so another process tries them first."""
+    trial = [sys.executable, "-Pc", "from jaxlib import xla_client; xla_client.CompileOptions()"]
+    environment = os.environ | {"XLA_FLAGS": flags}
+    if not subprocess.run(trial, env=environment, capture_output=True).returncode:
+        os.environ["XLA_FLAGS"] = f"{flags} {os.environ.get('XLA_FLAGS', '')}"
 
 
 def computes_bfloat16(device: jax.Device) -> bool:

@@ -12,10 +12,9 @@ from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxconv.errors import UserError, nearest
-from jaxconv.models import ConvNet
-from jaxconv.parallel import LayoutName, splitting
-from jaxconv.parallel.splitting import DATA, TOWER
+from jaxconv.errors import UserError
+from jaxconv.parallel import LayoutName
+from jaxconv.parallel.splitting import DATA, TOWER, split
 
 Tree = Any
 
@@ -26,15 +25,22 @@ class Layout:
 
     Attributes:
         split_layers: the layers whose arrays are divided among devices, by output channel.
+        gradient_precision: in which gradients are summed over devices. bfloat16 halves their bytes.
     """
 
     name: str
     mesh: Mesh
     split_layers: frozenset[str] = frozenset()
+    gradient_precision: str = "float32"
 
     @classmethod
     def create(
-        cls, name: str, model: nn.Module, devices: Sequence[jax.Device] | None = None
+        cls,
+        name: str,
+        model: nn.Module,
+        devices: Sequence[jax.Device] | None = None,
+        *,
+        gradient_precision: str = "float32",
     ) -> "Layout":
         """`data`, `pmap`, `towers` or `hybrid`, on the given devices or on all.
 
@@ -53,22 +59,22 @@ class Layout:
 
         if name not in get_args(LayoutName):
             raise UserError(f"a layout is one of {', '.join(get_args(LayoutName))}, not {name!r}")
-        if name == "pmap" and jax.process_count() > 1:
-            raise UserError("the pmap layout runs in one process: use --parallel data")
+        if gradient_precision not in ("float32", "bfloat16"):
+            raise UserError(
+                f"gradients are sent in float32 or bfloat16, not {gradient_precision!r}"
+            )
         if name in ("data", "pmap"):
-            return cls(name, mesh(1))
-        _, split_layers = _split(name, model, count)
+            return cls(name, mesh(1), gradient_precision=gradient_precision)
+        _, split_layers = split(name, model, count)
         if count == 1:
             return cls("data", mesh(1))
-        if name == "towers" and count % 2:
-            raise UserError(f"towers need pairs of devices: use {nearest(count, 2)}")
-        return cls(name, mesh(2 if name == "towers" else 1), split_layers)
+        return cls(name, mesh(2 if name == "towers" else 1), split_layers, gradient_precision)
 
     def share_of(self, model: nn.Module) -> nn.Module:
         """The network that one device runs."""
         if not self.split_layers:
             return model
-        share, split_layers = _split(self.name, model, self.mesh.size)
+        share, split_layers = split(self.name, model, self.mesh.size)
         if split_layers != self.split_layers:
             raise UserError("the layout was made for another network: create one for this model")
         return share
@@ -194,7 +200,8 @@ class Layout:
             by_device = jax.tree.map(lambda x: x.reshape(self.shards, -1, *x.shape[1:]), batch)
             return mapped(params, fixed, key, by_device)
 
-        return under_pmap if self.name == "pmap" else on_mesh
+        # `jax.pmap` takes each process's own rows, and cannot be a part of a program over all.
+        return under_pmap if self.name == "pmap" and not self.spans_processes else on_mesh
 
     def mean_gradients(self, gradients: Tree) -> Tree:
         """On a device: from the gradient of its own loss to that of the whole batch's mean loss."""
@@ -204,7 +211,12 @@ class Layout:
                 return gradient / self.shards
             # Both towers compute the same loss, so the crossings carry its gradient back twice.
             copies = self.mesh.shape[TOWER] if self._is_split(path) else 1
-            return (lax.pmean(gradient, DATA) if self.batch_axis else gradient) / copies
+            if not self.batch_axis:
+                return gradient / copies
+            sent = (
+                gradient.astype("bfloat16") if self.gradient_precision == "bfloat16" else gradient
+            )
+            return lax.psum(sent, DATA).astype(gradient.dtype) / (self.shards * copies)
 
         return jax.tree.map_with_path(mean, gradients)
 
@@ -257,13 +269,3 @@ def to_host(tree: Tree) -> Tree:
         return np.asarray(x)
 
     return jax.tree.map(fetched, tree)
-
-
-def _split(name: str, model: nn.Module, devices: int) -> tuple[ConvNet, frozenset[str]]:
-    if not isinstance(model, ConvNet):
-        raise UserError(f"the {name} layout needs a table of layers: use --parallel data")
-    is_hybrid = name == "hybrid"
-    layers, names = (
-        splitting.hybrid(model.layers, devices) if is_hybrid else splitting.towers(model.layers)
-    )
-    return model.clone(layers=layers), names

@@ -1,55 +1,18 @@
 """Several processes as one run: joining them, and keeping them in step."""
 
-import os
+import secrets
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
 
 import jax
-import numpy as np
-from jax.experimental import multihost_utils
 
-from jaxconv import console
-from jaxconv.errors import UserError
+from jaxconv import console, resources
+from jaxconv.parallel.gpus import take_own_gpus
+from jaxconv.parallel.launchers import LOOPBACK, find_place
+from jaxconv.parallel.peers import Peers, joined
 
 HEARTBEAT_SECONDS = 30
-_LAUNCHERS = {  # JAX's name for it: the variables with the count and the rank
-    "ompi": ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"),
-    "slurm": ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID"),  # set by srun, and not in the batch script
-}
-
-
-def joining_arguments(coordinator: str | None, count: int | None, rank: int | None) -> dict | None:
-    """For `jax.distributed.initialize`, from flags or else a launcher; None for a lone process."""
-    method = "deactivate"  # JAX's own detection would ask cloud metadata services
-    if count is None and rank is None:
-        for launcher, (count_name, rank_name) in _LAUNCHERS.items():
-            if count is None and count_name in os.environ:
-                method, count, rank = (
-                    launcher,
-                    int(os.environ[count_name]),
-                    int(os.environ[rank_name]),
-                )
-    if count == 1 or (count is None and rank is None and not coordinator):
-        return None
-    if (
-        count is None
-        or rank is None
-        or rank >= count
-        or (method == "deactivate" and not coordinator)
-    ):
-        raise UserError(
-            "several processes need --coordinator HOST:PORT, --processes N and a --process-id "
-            "from 0 to N - 1, unless srun or mpirun starts them"
-        )
-    host, _, port = (coordinator or ":0").rpartition(":")
-    if not port.isdecimal() or (coordinator and not host):
-        raise UserError(f"--coordinator is HOST:PORT, not {coordinator!r}")
-    return {
-        "coordinator_address": coordinator,
-        "num_processes": count,
-        "process_id": rank,
-        "cluster_detection_method": method,
-        "coordinator_bind_address": coordinator if host in ("localhost", "127.0.0.1") else None,
-        "heartbeat_timeout_seconds": HEARTBEAT_SECONDS,
-    }
 
 
 def join_processes(
@@ -57,33 +20,67 @@ def join_processes(
 ) -> int:
     """Connect to the other processes, if there are any, and give how many there are in all.
 
-    Under srun or mpirun it needs no arguments. Call it before JAX opens its devices.
+    Those on one host divide its GPUs and cores. Under srun or mpirun it needs no arguments.
+    Call it before JAX opens its devices.
 
     >>> jaxconv.join_processes()
     1
     """
-    if jax.distributed.is_initialized():
-        return jax.process_count()
-    if not (arguments := joining_arguments(coordinator, count, rank)):
-        return 1
-    jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
-    jax.distributed.initialize(**arguments)
-    console.quiet = arguments["process_id"] > 0
-    return int(arguments["num_processes"])
+    if not jax.distributed.is_initialized() and (place := find_place(coordinator, count, rank)):
+        console.quiet = place.rank > 0
+        is_local = place.coordinator.rpartition(":")[0] in ("localhost", LOOPBACK)
+        jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
+        with console.if_slow(f"Waiting for {place.processes} processes at {place.coordinator}"):
+            jax.distributed.initialize(
+                *place,
+                cluster_detection_method="deactivate",
+                coordinator_bind_address=place.coordinator if is_local else None,
+                heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
+            )
+        take_own_gpus(joined())
+    if joined().count > 1:
+        _settle(joined())
+    return joined().count
+
+
+@cache
+def _settle(peers: Peers) -> None:
+    masks = peers.gather(sorted(resources.allowed_cores()))
+    resources.neighbours = [set(masks[rank]) for rank in peers.on_host if rank != peers.rank]
+    # Only process 0 writes to that cache. If it alone found a program there, the others would wait
+    # without end for its share of the tuning.
+    if not _is_shared(jax.config.values["jax_compilation_cache_dir"], peers):
+        jax.config.update("jax_enable_compilation_cache", False)
+
+
+def _is_shared(folder: str | None, peers: Peers) -> bool:
+    """Whether all see there what process 0 writes. Equal names may be those of local disks."""
+    name = peers.gather(f".shared-{secrets.token_hex(8)}")[0]
+    marker = Path(folder, name) if folder and "://" not in folder else None
+    if marker and peers.rank == 0:
+        with suppress(OSError):
+            marker.parent.mkdir(parents=True, exist_ok=True)
+            marker.touch()
+    peers.gather()
+    is_seen = False
+    with suppress(OSError):
+        is_seen = marker.exists() if marker else bool(folder)
+    answers = peers.gather(is_seen)
+    if marker and is_seen and peers.rank == 0:
+        marker.unlink(missing_ok=True)
+    return all(answers)
 
 
 def is_chief() -> bool:
     """The one process that writes the run's files."""
-    return jax.process_index() == 0
+    return joined().rank == 0
 
 
 def barrier(name: str) -> None:
-    if jax.process_count() > 1:
-        multihost_utils.sync_global_devices(name)
+    if len(names := set(joined().gather(name))) > 1:
+        raise RuntimeError(f"the processes are out of step: {sorted(names)}")
 
 
 def largest(number: int) -> int:
     """Over all processes, each of which must call this."""
-    if jax.process_count() == 1:
-        return number
-    return int(multihost_utils.process_allgather(np.int32(number)).max())
+    return int(max(joined().gather(int(number))))

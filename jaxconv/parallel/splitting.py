@@ -3,9 +3,11 @@
 from dataclasses import dataclass, replace
 from math import gcd
 
+import flax.linen as nn
 from jax import Array, lax
 
-from jaxconv.errors import UserError
+from jaxconv.errors import UserError, nearest
+from jaxconv.models import ConvNet
 from jaxconv.models.layers import (
     LRN,
     Conv,
@@ -62,6 +64,16 @@ class ScatterBatch(Layer):
     def __call__(self, x: Array, run: Pass) -> Array:
         run.example_ids = run.example_ids.reshape(self.parts, -1)[lax.axis_index(DATA)]
         return lax.all_to_all(x, DATA, split_axis=0, concat_axis=1, tiled=True)
+
+
+def split(layout: str, model: nn.Module, devices: int) -> tuple[ConvNet, frozenset[str]]:
+    """One device's network under `towers` or `hybrid`, and the layers that it holds a part of."""
+    if not isinstance(model, ConvNet):
+        raise UserError(f"the {layout} layout needs a table of layers: use --parallel data")
+    layers, names = hybrid(model.layers, devices) if layout == "hybrid" else towers(model.layers)
+    if layout == "towers" and devices > 1 and devices % 2:
+        raise UserError(f"towers need pairs of devices: use {nearest(devices, 2)}")
+    return model.clone(layers=layers), names
 
 
 def hybrid(layers: Table, devices: int) -> tuple[Table, frozenset[str]]:

@@ -50,7 +50,7 @@ class CommonConfig:
     skip_unreadable: bool | None = unset(False)
     """Leave out files that cannot be read."""
     seed: int | None = unset(0)
-    parallel: LayoutName | None = unset("data")
+    parallel: LayoutName | None = unset(rule="data; on several GPUs the one that sends least")
     """How the work is spread over devices."""
     devices: int | None = unset(rule="all")
     """How many. Without accelerators, CPU devices are made."""
@@ -159,6 +159,8 @@ class TrainConfig(CommonConfig, TableOptions):
         rule="bfloat16 on devices that have it"
     )
     """Of the computation; weights stay float32. A CPU always computes in float32."""
+    gradient_precision: Literal["float32", "bfloat16"] | None = unset("float32")
+    """In which gradients are sent between devices. bfloat16 halves their bytes."""
     deterministic: bool | None = unset(False)
     """Use only repeatable GPU kernels."""
     checkpoint_every: int | None = unset(1000)

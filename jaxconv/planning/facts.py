@@ -8,6 +8,7 @@ from jaxconv.data import Dataset
 from jaxconv.data.bands import Bands
 from jaxconv.data.examples import Examples
 from jaxconv.data.probe import probe
+from jaxconv.parallel.peers import ALONE, Peers
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,9 +28,9 @@ class Facts:
     examples: Examples | None = None
 
     @classmethod
-    def from_sample(cls, dataset: Dataset, bands: str | None) -> "Facts":
+    def from_sample(cls, dataset: Dataset, bands: str | None, peers: Peers = ALONE) -> "Facts":
         chosen = Bands.parse(bands) if bands else None
-        return cls(dataset, *probe(dataset.splits["train"].images, chosen))
+        return cls(dataset, *probe(dataset.splits["train"].images, chosen, peers))
 
     @property
     def classes(self) -> list[str]:

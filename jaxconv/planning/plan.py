@@ -37,9 +37,10 @@ TRUNK_BYTES = 2 * 10**9  # fixed, since it bears on the augmentation, which no m
 
 @dataclass(frozen=True)
 class Execution:
-    """The settings that bear on speed, placement and logs, and never on the result."""
+    """The settings that bear on speed, placement and logs, and on the result only by rounding."""
 
-    parallel: str
+    parallel: str | None
+    gradient_precision: str
     deterministic: bool
     cache_dir: Path | None
     cache_bytes: int | None
@@ -184,6 +185,7 @@ def _length(choose: Choices, images: int, batch_size: int, is_pretrained: bool) 
 def _execution(choose: Choices) -> Execution:
     return Execution(
         parallel=choose("parallel"),
+        gradient_precision=choose("gradient_precision"),
         deterministic=choose("deterministic"),
         cache_dir=local_path(folder) if (folder := choose("cache_dir")) else None,
         cache_bytes=as_bytes(choose("cache_size")),

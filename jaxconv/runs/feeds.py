@@ -17,6 +17,7 @@ from jaxconv.data.examples import Examples
 from jaxconv.data.sampling import in_order, prefetched
 from jaxconv.errors import UserError
 from jaxconv.parallel.devices import free_memory, is_out_of_memory
+from jaxconv.parallel.peers import joined
 from jaxconv.planning.plan import Plan
 from jaxconv.runs.compiling import Programs
 from jaxconv.runs.loaders import Loaders
@@ -39,10 +40,10 @@ def open_feed(plan: Plan, programs: Programs, loaders: Loaders, examples: Exampl
     source = BatchSource(loaders["train"], labels, plan.batch_size, plan.seed, placement.layout)
     if placement.keeps_train:
         try:
-            if _has_room(plan, placement, compiled):
+            if all(joined().gather(_has_room(plan, placement, compiled))):
                 return Resident(plan, placement, source, programs.resident)
-        except _MEMORY_ERRORS as error:  # other processes may hold what JAX counts as its own
-            if not is_out_of_memory(error):
+        except _MEMORY_ERRORS as error:  # other programs may hold what JAX counts as its own
+            if not is_out_of_memory(error) or placement.layout.spans_processes:
                 raise
         note("The devices have no room for the images beside the step, so they are streamed")
         with if_slow("Compiling the training step again"):
@@ -107,7 +108,10 @@ class Resident(Feed):
     def advance(self, state: TrainState, step: int, most: int, signal: int) -> Advanced:
         # Short dispatches keep the progress bar and Ctrl-C responsive.
         was_quick = time.monotonic() - self.launched < DISPATCH_SECONDS
-        self.stride = min(self.stride + 1, MOST_STEPS) if was_quick else max(self.stride // 2, 1)
+        were_quick, signals = zip(*joined().gather([was_quick, signal]), strict=True)
+        self.stride = (
+            min(self.stride + 1, MOST_STEPS) if all(were_quick) else max(self.stride // 2, 1)
+        )
         count, self.launched = min(self.stride, most), time.monotonic()
         columns = np.zeros((self.plan.batch_size, MOST_STEPS), np.int32)
         columns[:, :count] = np.transpose([self.source.indices(step + i) for i in range(count)])
@@ -117,33 +121,39 @@ class Resident(Feed):
             self.layout.place_batch(columns),
         )
         state, metrics = self.step(state, self.constants, batches)
-        return state, metrics, count
+        return state, metrics | {"signal": np.array([max(signals)])}, count
 
     def close(self) -> None:
         for array in self.examples:
             array.delete()
 
     def _uploaded(self) -> Array:
-        """A part at a time, since the host may have less memory than a device."""
+        """A part at a time, since the host may have less memory than a device.
+
+        Each device is sent its share of a part, and gets the rest from the others.
+        """
         layout, count = self.layout, len(self.source.labels)
         whole = layout.abstract(self.placement.train)
-        examples = jnp.zeros(whole.shape, whole.dtype, device=whole.sharding)
+        examples = jax.jit(
+            partial(jnp.zeros, whole.shape, whole.dtype), out_shardings=whole.sharding
+        )()
         size = min(max(UPLOAD_BYTES // (examples.nbytes // len(examples)), 1), count)
 
         def part(indices: np.ndarray) -> tuple[int, Array]:
             start = int(indices[-1]) + 1 - size  # the last overlaps, to have the same shape
-            return start, layout.place(self.source.load(np.arange(start, start + size)))
+            rows = np.resize(np.arange(start, start + size), size + -size % layout.shards)
+            return start, layout.load_batch(self.source.load, rows)
+
+        @partial(jax.jit, donate_argnums=0, out_shardings=whole.sharding)
+        def put(examples: Array, rows: Array, start: Array) -> Array:
+            rows = lax.with_sharding_constraint(rows, whole.sharding)
+            return lax.dynamic_update_slice_in_dim(examples, rows[:size], start, 0)
 
         with progress("Loading", count) as update:
             for start, rows in prefetched(part, in_order(count, size), layout.batches_ahead):
-                examples = _put(examples, rows, start).block_until_ready()
+                examples = put(examples, rows, start).block_until_ready()
                 update(start + size)
         return examples
-
-
-@partial(jax.jit, donate_argnums=0)
-def _put(whole: Array, rows: Array, start: Array) -> Array:
-    return lax.dynamic_update_slice_in_dim(whole, rows, start, 0)
 
 
 def _has_room(plan: Plan, placement: Placement, compiled: list[Any]) -> bool:

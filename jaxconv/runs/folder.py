@@ -22,6 +22,7 @@ MAY_CHANGE = {
     *("steps", "epochs", "accumulate", "checkpoint_every", "deterministic", "skip_unreadable"),
     *("parallel", "devices", "coordinator", "processes", "process_id", "tensorboard"),
     *("weights", "solver", "cache_dir", "cache_size", "overwrite", "any_scale"),
+    "gradient_precision",
     *("file_column", "label_column", "split_column", "image_folder"),  # the data is compared itself
 }
 UNTRAINED = "untrained"

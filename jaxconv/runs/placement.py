@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from math import prod
 
 import jax
@@ -13,9 +14,13 @@ from jaxconv.data import Dataset
 from jaxconv.data.cache import Storage
 from jaxconv.errors import check_divides
 from jaxconv.models import ConvNet
+from jaxconv.models.calling import has_own_code
 from jaxconv.models.summary import summarize
 from jaxconv.parallel.devices import free_memory
 from jaxconv.parallel.layout import Layout
+from jaxconv.parallel.peers import joined
+from jaxconv.parallel.processes import largest
+from jaxconv.parallel.traffic import quietest_layout
 from jaxconv.planning.config import TrainConfig
 from jaxconv.planning.facts import Facts
 from jaxconv.planning.network import Trunk
@@ -70,7 +75,7 @@ def with_caches(dataset: Dataset, plan: Plan, placement: Placement) -> Dataset:
     layout, scored = placement.layout, plan.preprocessing.canvas
     steps_on_host = len(layout.mesh.local_devices) if layout.platform == "cpu" else 0
     reserved = steps_on_host * _step_bytes(plan, layout) + 3 * state_bytes(plan)
-    storage = Storage(plan.execution.cache_dir, plan.execution.cache_bytes, reserved)
+    storage = Storage(plan.execution.cache_dir, plan.execution.cache_bytes, reserved, joined())
     wanted = [("train", plan.training_preprocessing.canvas)]
     wanted += [(name, scored) for name in plan.splits.read if name != "train"]
     if plan.splits.holdout:  # with scale jitter, validation reads train at another size
@@ -87,17 +92,37 @@ def state_bytes(plan: Plan) -> int:
 
 def _layout(plan: Plan, devices: Sequence[jax.Device], may_use_fewer: bool) -> Layout:
     """The batch size is part of the recipe, so fewer devices are used if it does not divide."""
-    name, model = plan.execution.parallel, plan.network.model
-    layout, part = Layout.create(name, model, devices), plan.batch_size // plan.accumulate
+    name, precision = _layout_name(plan, devices), plan.execution.gradient_precision
+    create = partial(Layout.create, name, plan.network.model, gradient_precision=precision)
+    layout, part = create(devices), plan.batch_size // plan.accumulate
     if may_use_fewer and part % layout.shards:
         shards = max(count for count in range(1, layout.shards) if part % count == 0)
-        layout = Layout.create(name, model, devices[: len(devices) // layout.shards * shards])
+        layout = create(devices[: len(devices) // layout.shards * shards])
         note(
             f"Using {len(layout.devices)} of the {len(devices)} devices, since batches of "
             f"{plan.batch_size} do not divide over all: give another --batch-size to use them"
         )
     check_divides(plan.batch_size, layout.shards, plan.accumulate)
     return layout
+
+
+def _layout_name(plan: Plan, devices: Sequence[jax.Device]) -> str:
+    """With a frozen trunk, running it once saves more than any split would."""
+    model, execution = plan.network.model, plan.execution
+    is_cpu = Layout.create("data", model, devices).platform == "cpu"
+    if execution.parallel or is_cpu or plan.trunk or len(devices) == 1 or has_own_code(model):
+        return execution.parallel or "data"
+    assert isinstance(model, ConvNet)
+    return quietest_layout(
+        model,
+        plan.preprocessing.input_shape,
+        len(devices),
+        plan.batch_size,
+        plan.accumulate,
+        precision=plan.precision,
+        gradient_precision=execution.gradient_precision,
+        trained=plan.network.trained_shapes,
+    )
 
 
 def _kept_trunk(plan: Plan, layout: Layout, images: int) -> Trunk | None:
@@ -122,7 +147,7 @@ def _room_for_examples(plan: Plan, facts: Facts, layout: Layout, is_ready: bool)
         spare = free_memory(layout.mesh.local_devices) - _step_bytes(plan, layout)
         room = spare if is_quick or reads_all else 0
     limit = room if plan.execution.cache_bytes is None else plan.execution.cache_bytes
-    return 0 if layout.spans_processes else min(room, limit)
+    return -largest(-min(room, limit))  # all processes must choose alike
 
 
 def _step_bytes(plan: Plan, layout: Layout) -> int:

@@ -15,6 +15,7 @@ from jaxconv.data import Dataset
 from jaxconv.data.examples import read_examples
 from jaxconv.parallel.devices import step_precision
 from jaxconv.parallel.layout import to_host
+from jaxconv.parallel.peers import joined
 from jaxconv.parallel.processes import barrier
 from jaxconv.planning.config import TrainConfig
 from jaxconv.planning.facts import Facts
@@ -56,7 +57,7 @@ def run(
 
         # A sample of the images settles every shape. That is enough for a draft of the plan, from
         # which `init_state` and the step of `make_train_step` are compiled during the scan.
-        facts = Facts.from_sample(dataset, config.bands)
+        facts = Facts.from_sample(dataset, config.bands, joined())
         draft = plan_for(facts)
         placement = choose_placement(draft, facts, devices, asked)
         own_code = identity.of_own_code(draft, optimizer, loss, callbacks)
@@ -74,6 +75,7 @@ def run(
             any_scale=draft.any_scale,
             known_classes=bool(start.source) and not draft.network.new_layers,
             split_rule=folder.split_rule,
+            peers=joined(),
         )
         plan = plan_for(replace(facts, examples=examples))
         model = plan.network.model

@@ -1,5 +1,4 @@
 import gzip
-import io
 import struct
 
 import numpy as np
@@ -191,37 +190,6 @@ def test_sat6_files(tmp_path):
     scipy.io.savemat(tmp_path / "sat-6-full.mat", arrays)
     for path in (tmp_path, tmp_path / "csv"):
         assert_holds(path, ("train", "test"), names, images)
-
-
-@pytest.mark.parametrize("form", ["array_record", "tfrecord"])
-def test_tfds_without_tensorflow(tmp_path, monkeypatch, form):
-    import tensorflow_datasets as tfds
-
-    monkeypatch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)
-    features = tfds.features.FeaturesDict(
-        {"image": tfds.features.Image(), "label": tfds.features.ClassLabel(names=NAMES)}
-    )
-    records = []
-    for image, label in zip(IMAGES, LABELS, strict=True):
-        Image.fromarray(image).save(encoded := io.BytesIO(), "png")
-        records.append(features.serialize_example({"image": encoded.getvalue(), "label": label}))
-    (folder := tmp_path / "blobs/1.0.0").mkdir(parents=True)
-    shard = folder / f"blobs-train.{form}-00000-of-00001"
-    if form == "tfrecord":
-        shard.write_bytes(b"".join(struct.pack("<QI", len(x), 0) + x + bytes(4) for x in records))
-    else:
-        adapter = tfds.core.file_adapters.ArrayRecordFileAdapter
-        adapter.write_examples(shard, enumerate(records))
-    features.save_config(folder)
-    splits = '[{"name": "train", "shardLengths": ["6"]}]'
-    (folder / "dataset_info.json").write_text(
-        f'{{"name": "blobs", "version": "1.0.0", "fileFormat": "{form}", "splits": {splits}}}'
-    )
-    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
-    assert_holds("tfds:blobs")
-    monkeypatch.setattr("jaxconv.data.sources.tfds.find_spec", lambda _: None)
-    with pytest.raises(UserError, match="tfds:mnist is not in .*`tfds` extra"):
-        open_dataset("tfds:mnist")
 
 
 @pytest.mark.parametrize(

@@ -123,7 +123,7 @@ def test_solver_fills_only_what_the_user_left(files):
         caffe.solver_settings(path)
 
 
-def test_lmdb_pairs_by_name(tmp_path):
+def test_lmdb_pairs_by_name_and_is_indexed_once(tmp_path, monkeypatch):
     for part in ("train", "test"):
         with (
             lmdb.open(str(tmp_path / f"mnist_{part}_lmdb")) as database,
@@ -136,6 +136,7 @@ def test_lmdb_pairs_by_name(tmp_path):
                 view.put(b"%08d" % label, datum.SerializeToString())
     split = open_dataset(tmp_path).splits["test"]
     assert split.images.read(1, Hints()).pixels.tolist() == [[[4, 2, 0], [5, 3, 1]]]
+    monkeypatch.setattr("jaxconv.data.sources.lmdb._index", None)
     assert open_dataset(tmp_path).splits["train"].labels.tolist() == [0, 1]
 
 

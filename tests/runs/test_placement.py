@@ -180,7 +180,7 @@ def test_examples_go_where_there_is_room_and_the_run_is_the_same(
     monkeypatch.setattr(feeds_module, "UPLOAD_BYTES", 7 * 12 * 12 * 3)
     on_device = trained()
     with monkeypatch.context() as patch:  # another process has taken the room
-        patch.setattr(feeds_module, "_put", no_room)
+        patch.setattr(Resident, "_uploaded", no_room)
         assert_close(trained(), on_device, 1e-4)
     monkeypatch.setattr(feeds_module, "free_memory", lambda _: 1000)  # the estimate was too low
     assert_close(trained(), on_device, 1e-4)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jaxconv
-from jaxconv.parallel.processes import HEARTBEAT_SECONDS, joining_arguments
+from jaxconv.parallel.processes import HEARTBEAT_SECONDS
 from tests.helpers import assert_close, assert_identical, blobs, python, read_metrics, run_python
 
 STEPS = 160
@@ -134,20 +134,3 @@ Checkpoints.save = lambda *a: save(*a) or print(open("/proc/self/statm").read().
 jaxconv.fit(tiny_net(), blobs(), jaxconv.TrainConfig(steps=10_000, batch_size=8, cache_size="0"))"""
     pages = [int(x) for x in run_python("-c", script).splitlines()[:-1]]
     assert pages[-1] < 1.03 * pages[3]
-
-
-@pytest.mark.parametrize(
-    ("variables", "expected"),
-    [
-        ({"SLURM_NTASKS": "8", "SLURM_PROCID": "0"}, None),
-        ({"SLURM_STEP_NUM_TASKS": "8", "SLURM_PROCID": "3"}, ("slurm", 8, 3)),
-        ({"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_RANK": "1"}, ("ompi", 2, 1)),
-    ],
-)
-def test_launchers_are_recognised(monkeypatch, variables, expected):
-    monkeypatch.setattr(os, "environ", variables)
-    found = joining_arguments(None, None, None)
-    keys = "cluster_detection_method", "num_processes", "process_id"
-    assert (found and tuple(found[key] for key in keys)) == expected
-    with pytest.raises(jaxconv.UserError, match="--coordinator"):
-        joining_arguments(None, 2, 0)

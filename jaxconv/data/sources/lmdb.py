@@ -1,13 +1,14 @@
 """Caffe's LMDB databases of `Datum` records."""
 
 import weakref
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jaxconv.console import progress
+from jaxconv.data import indexes
 from jaxconv.data.dataset import Dataset
 from jaxconv.data.images import Records, file_stamp
 from jaxconv.data.sources.folders import subfolders
@@ -43,25 +44,23 @@ def datum_class() -> Any:
     return caffe_messages({"Datum": fields}, {})["Datum"]
 
 
-def _examples(folder: Path) -> tuple[Records, list[int]]:
+def _examples(folder: Path) -> tuple[Records, np.ndarray]:
     lmdb = needs_extra("lmdb", "Reading an LMDB")
     Datum = datum_class()
-    keys, labels, stamp = [], [], file_stamp(folder / "data.mdb")
+    stamp = file_stamp(folder / "data.mdb")
     with reading(folder, "an LMDB of Caffe's Datum records"):
         # LMDB forbids opening a database twice in one process.
         database = _OPEN.get(stamp) or lmdb.open(str(folder), readonly=True, lock=False)
         _OPEN[stamp], facts = database, database.stat()
         if (folder / "data.mdb").stat().st_size <= database.info()["last_pgno"] * facts["psize"]:
             raise ValueError("data.mdb is cut off")  # reading on would end in SIGBUS
-        with database.begin() as view, progress(f"Indexing {folder}", facts["entries"]) as update:
-            for key, value in view.cursor():
-                keys.append(key)
-                labels.append(Datum.FromString(value).label)
-                update(len(keys))
+        (found,) = indexes.shared([(("lmdb", stamp), partial(_index, database, folder))])
+    keys, ends = found["keys"].tobytes(), found["ends"]
 
     def fetch(index: int) -> bytes | np.ndarray:
+        key = keys[ends[index] : ends[index + 1]]
         with reading(f"{folder}[{index}]", "a Datum"), database.begin() as view:
-            datum = Datum.FromString(view.get(keys[index]))
+            datum = Datum.FromString(view.get(key))
             if datum.encoded:
                 return bytes(datum.data)
             values = (
@@ -69,7 +68,22 @@ def _examples(folder: Path) -> tuple[Records, list[int]]:
             )
             planes = values.reshape(datum.channels, datum.height, datum.width)
         # Caffe's converter for CIFAR, known by its keys, writes RGB. The others write BGR.
-        is_cifar = planes.shape == (3, 32, 32) and len(keys[index]) == 5 and keys[index].isdigit()
+        is_cifar = planes.shape == (3, 32, 32) and len(key) == 5 and key.isdigit()
         return np.moveaxis(planes[::-1] if len(planes) == 3 and not is_cifar else planes, 0, 2)
 
-    return Records(folder.resolve().name, len(keys), fetch, stamp), labels
+    return Records(folder.resolve().name, len(ends) - 1, fetch, stamp), found["labels"]
+
+
+def _index(database: Any, folder: Path) -> dict[str, np.ndarray]:
+    """The labels, and the keys end to end."""
+    keys, labels, Datum, count = [], [], datum_class(), database.stat()["entries"]
+    with database.begin() as view, progress(f"Indexing {folder}", count) as update:
+        for key, value in view.cursor():
+            keys.append(key)
+            labels.append(Datum.FromString(value).label)
+            update(len(keys))
+    return {
+        "keys": np.frombuffer(b"".join(keys), np.uint8),
+        "ends": np.cumsum([0, *map(len, keys)]),
+        "labels": np.array(labels, np.int32),
+    }
