@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from functools import partial
 from statistics import median
 
 from benchmarks import workloads
@@ -19,13 +20,23 @@ CALLS = 3
 def images_per_second(case: Case, side: str, count: int, on_gpus: bool) -> float:
     """With `case.batch` images in each process. A `side` is a layout, or DDP."""
     os.environ.update(KEEP_MEMORY)
+    timed = partial(_seconds_per_call, case, case.rows(), side, on_gpus)
+    return count * case.batch * case.repeats / slowest(timed, count)
+
+
+def slowest(timed: Callable[[str, int, int], float], count: int) -> float:
+    """The most that `timed(coordinator, count, rank)` gives, in so many new processes."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     with ProcessPoolExecutor(count, multiprocessing.get_context("spawn")) as pool:
-        arguments = case, case.rows(), side, on_gpus, address, count
-        ranks = [pool.submit(_seconds_per_call, *arguments, rank) for rank in range(count)]
-        return count * case.batch * case.repeats / max(rank.result() for rank in ranks)
+        ranks = [pool.submit(timed, address, count, rank) for rank in range(count)]
+        return max(rank.result() for rank in ranks)
+
+
+def pin(rank: int) -> None:
+    os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[rank]])
+    os.environ.update(CUDA_VISIBLE_DEVICES="", JAX_PLATFORMS="cpu", GLOO_SOCKET_IFNAME="lo")
 
 
 def _seconds_per_call(
@@ -35,8 +46,7 @@ def _seconds_per_call(
         visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(count)))
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[:count])
     else:
-        os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[rank]])
-        os.environ.update(CUDA_VISIBLE_DEVICES="", JAX_PLATFORMS="cpu", GLOO_SOCKET_IFNAME="lo")
+        pin(rank)
     if side == "DDP":
         call = _ddp(case, rows, on_gpus, address, count, rank)
     else:

@@ -49,7 +49,7 @@ def main(
 
     Args:
         parts: Several processes beside PyTorch's DDP; the devices of one process; projected.
-        devices: The counts to try beside 1. By default all GPUs, or 2, 4 and 8 CPU devices.
+        devices: The counts to try beside 1. By default all GPUs, or 2 and 8 CPU devices.
         strong: Divide one device's batch among them, where weak scaling gives it to each.
         width: Of the nets that are timed: 1, but 1/16 on CPU devices. Traffic is the full net's.
         step_ms: For the projection: one GPU's step of AlexNet and VGG-16, at 128 images.
@@ -61,7 +61,7 @@ def main(
     deadline, file = time.monotonic() + 60 * minutes, out / "scaling.json"
     found = jaxconv.find_devices(None, cpu_default=max(devices, default=8))
     on_gpus = found[0].platform != "cpu"
-    counts = [x for x in devices or ([len(found)] if on_gpus else [2, 4, 8]) if 1 < x <= len(found)]
+    counts = [x for x in devices or ([len(found)] if on_gpus else [2, 8]) if 1 < x <= len(found)]
     cases = [
         Case(x, PER_GPU if on_gpus else CPU_BATCH[x], repeats=GPU_REPEATS if on_gpus else 1)
         for x in models

@@ -57,3 +57,8 @@ def test_the_command_measures_at_a_tiny_size(tmp_path):
     output = run_python("-m", "benchmarks.scaling", *flags.split(), "--out", tmp_path, cwd=ROOT)
     assert "overhead only" in output
     assert json.loads((tmp_path / "scaling.json").read_text())["devices"][0]["images/s"] > 0
+
+
+@pytest.mark.slow
+def test_the_scan_is_timed_in_pinned_processes():
+    assert "of one's time" in run_python("-m", "benchmarks.scan", "--images", 8, cwd=ROOT)
