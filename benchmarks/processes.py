@@ -5,7 +5,7 @@ import os
 import socket
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
 from dataclasses import replace
 from functools import partial
 from statistics import median
@@ -31,7 +31,10 @@ def slowest(timed: Callable[[str, int, int], float], count: int) -> float:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     with ProcessPoolExecutor(count, multiprocessing.get_context("spawn")) as pool:
         ranks = [pool.submit(timed, address, count, rank) for rank in range(count)]
-        return max(rank.result() for rank in ranks)
+        done, waiting = wait(ranks, return_when=FIRST_EXCEPTION)
+        for process in multiprocessing.active_children() if waiting else ():  # for one that failed
+            process.kill()
+        return max(rank.result() for rank in done)
 
 
 def pin(rank: int) -> None:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
 from itertools import product
 from math import prod
@@ -72,19 +73,25 @@ def main(
     jobs += over_devices(narrow, counts, strong, found) if "devices" in parts else []
 
     setting = machine() | {"device": found[0].device_kind, "gradients": gradient_precision}
-    results: dict[str, Any] = {"setting": setting, "finished": False}
+    results: dict[str, Any] = {"setting": setting}
     if "projection" in parts:
         steps = {model: ms for model, ms in zip(LAYOUTS, step_ms, strict=True) if model in models}
         results["projection"] = projected(steps, *link_gb_per_second)
     earlier = json.loads(file.read_text()) if file.exists() else {}
-    if earlier.get("finished") or earlier.get("setting") != setting:
-        earlier = {}
+    earlier = earlier if earlier.get("setting") == setting else {}
+    results |= {part: earlier[part] for part in TITLES if part in earlier and part not in parts}
+    unfinished = set(earlier.get("unfinished", ()))  # the rows of a finished part are measured anew
+    results["unfinished"] = sorted(unfinished | set(parts))
     out.mkdir(parents=True, exist_ok=True)
-    left = 0
+    left = []
     for part, row, measure in jobs:
-        known = [x["images/s"] for x in earlier.get(part, ()) if row.items() <= x.items()]
+        known = [
+            x["images/s"]
+            for x in earlier.get(part, ())
+            if part in unfinished and row.items() <= x.items()
+        ]
         if not known and time.monotonic() > deadline:
-            left += 1
+            left.append(part)
             continue
         rate, rows = known[0] if known else measure(), results.setdefault(part, [])
         alone = rate if row["count"] == 1 else rows[-1]["images/s"] / rows[-1]["speed-up"]
@@ -92,14 +99,14 @@ def main(
         note(f"{row['model']}, {row['layout']}, {row['count']} {part}: {rate:,.1f} images/s")
         if not known:
             save(results, file)
-    save(results | {"finished": not left}, file)
+    save(results | {"unfinished": sorted((unfinished - set(parts)) | set(left))}, file)
 
     overhead = "" if on_gpus else "shared cores: overhead only"
     for name in filter(results.get, TITLES):
         show(TITLES[name] + f" ({overhead})" * (name == "devices" and not on_gpus), results[name])
     plot(results, models, overhead, out / "scaling.png")
     if left:
-        print(f"Out of time, with {left} rows left: the same command goes on with them")
+        print(f"Out of time, with {len(left)} rows left: the same command goes on with them")
 
 
 def over_processes(cases: list[Case], counts: list[int], on_gpus: bool) -> Iterator[Job]:
@@ -107,7 +114,7 @@ def over_processes(cases: list[Case], counts: list[int], on_gpus: bool) -> Itera
     counts = counts if on_gpus else [x for x in counts if x <= cores()][-1:]
     for case in cases if on_gpus else cases[-1:]:
         sides = [("data", 1), *product(LAYOUTS[case.model], counts)]
-        sides += product(["DDP"], [1, *counts]) if find_spec("torch") else []
+        sides += product(["DDP"], [1, *counts]) if has_pytorch(on_gpus) else []
         for side, count in filter(_is_possible, sides):
             row = {"model": case.model, "layout": side, "count": count, "width": case.width}
             yield "processes", row, partial(processes.images_per_second, case, side, count, on_gpus)
@@ -128,6 +135,12 @@ def over_devices(cases: list[Case], counts: list[int], strong: bool, found: list
                 "MB sent": sum(sent) / 1e6, "width": case.width, "batch": timed.batch,
             }  # fmt: skip
             yield "devices", row, partial(images_per_second, timed, layout, count)
+
+
+def has_pytorch(on_gpus: bool) -> bool:
+    if not find_spec("torch"):
+        return False
+    return not on_gpus or bool(import_module("torch").cuda.is_available())
 
 
 def _is_possible(side: tuple[str, int]) -> bool:

@@ -3,6 +3,7 @@ from .api import boost, cross_validate, evaluate, fit
 from .classifier import Classifier
 from .cli.process import tune_process
 from .errors import UserError
+from .inspecting import compare, explain, export, map_scene, suspects
 from .loading import load
 from .parallel.devices import default_precision, find_devices
 from .parallel.layout import Layout, to_host
@@ -22,11 +23,14 @@ __all__ = [
     "boost",
     "bytes_sent",
     "cli",
+    "compare",
     "cross_validate",
     "data",
     "default_precision",
     "evaluate",
     "evaluation",
+    "explain",
+    "export",
     "find_devices",
     "fit",
     "init_state",
@@ -35,10 +39,12 @@ __all__ = [
     "load",
     "make_eval_step",
     "make_train_step",
+    "map_scene",
     "models",
     "ops",
     "restore_state",
     "save_state",
+    "suspects",
     "to_host",
     "training",
     "tune_process",

@@ -17,6 +17,7 @@ from jaxconv.classifier import Classifier
 from jaxconv.console import note
 from jaxconv.data import Dataset, open_dataset
 from jaxconv.data.examples import check_trainable
+from jaxconv.data.probe import check_same_in_all
 from jaxconv.data.sources import Data, open_datasets
 from jaxconv.data.sources.folders import check_not_a_class
 from jaxconv.errors import UserError
@@ -28,6 +29,7 @@ from jaxconv.models.calling import Variables
 from jaxconv.outputs import Outputs, check_outside
 from jaxconv.parallel import processes
 from jaxconv.parallel.devices import find_devices
+from jaxconv.parallel.peers import joined
 from jaxconv.planning.config import TrainConfig
 from jaxconv.runs.callbacks import Callback, with_state
 from jaxconv.starting import Model, default_model, starting_point, with_solver
@@ -72,6 +74,7 @@ def fit(
     is_split = config.parallel in ("towers", "hybrid")
     devices = find_devices(config.devices, cpu_default=2 if is_split else 1, processes=count)
     dataset = _training_data(data, val, config.table_options)
+    check_same_in_all(dataset, joined())
     _check_folders(dataset, out, config.cache_dir)
     if model is None and not config.weights and variables is None:
         model, config = default_model(dataset, config, out)
@@ -114,8 +117,8 @@ def cross_validate(
     counts, top1 = [x["count"] for x in summaries], [x["top1"] for x in summaries]
     averaged = [
         key
-        for key in ("top1", "top5", "balanced_accuracy", "largest_class_share")
-        if all(key in x for x in summaries)
+        for key in ("top1", "top5", "balanced_accuracy", "macro_f1", "kappa", "largest_class_share")
+        if all(x.get(key) is not None for x in summaries)
     ]
     summary = {
         "split": f"{config.folds} folds of train",

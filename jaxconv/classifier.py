@@ -1,21 +1,19 @@
-"""A trained network with everything that it needs to be used, and its stored form."""
+"""A trained network with everything that it needs to be used."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
-from math import prod
+from itertools import chain
+from math import exp, prod
 from pathlib import Path
-from typing import Any
-from urllib.parse import quote, unquote
 
 import flax.linen as nn
 import jax
 import numpy as np
-import safetensors.numpy
-from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxconv import inference
+from jaxconv.calibration import Calibration
 from jaxconv.data.batching import Batches
 from jaxconv.data.images import Images
 from jaxconv.data.inputs import Inputs, open_inputs
@@ -23,22 +21,21 @@ from jaxconv.data.loader import Loader
 from jaxconv.data.preprocessing import Preprocessing
 from jaxconv.data.record import TrainingRecord
 from jaxconv.data.screening import Findings, ScreeningLoader, note_unsuited_sizes
-from jaxconv.errors import UserError, reading
-from jaxconv.files import as_json, local_path, read_json, replacing
-from jaxconv.models import ConvNet, description, table
+from jaxconv.errors import UserError, check_threshold
+from jaxconv.files import local_path, replacing
+from jaxconv.model_files import DESCRIPTION, TREES, WEIGHTS, ReadVariables, files_of, read_fields
+from jaxconv.models import ConvNet, table
 from jaxconv.models.calling import (
     Variables,
     abstract_variables,
     check_shapes,
     check_width,
-    has_own_code,
 )
+from jaxconv.models.naming import name_of
 from jaxconv.outputs import Outputs
 from jaxconv.parallel.devices import default_precision, scoring_precision
 from jaxconv.parallel.layout import Layout, to_host
 from jaxconv.training import TrainState
-
-DESCRIPTION, WEIGHTS, TREES = "model.json", "weights.safetensors", "trees.ubj"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -50,6 +47,7 @@ class Classifier:
         trained_in: the precision of its training.
         numbered: a data set's class numbers are places in `classes`, whatever the names. That is
             so for Caffe's nets, and for their children that have the same classes.
+        calibration: what makes its probabilities honest, and how a threshold did in its test.
         precision: that of its predictions. By default `trained_in` where the devices have it.
         any_scale: do not refuse 16-bit and float images whose values are unlike training's.
         devices: those that it predicts on; by default all of this process.
@@ -62,6 +60,7 @@ class Classifier:
     trained_on: TrainingRecord = field(default_factory=TrainingRecord)
     trained_in: str = field(default="float32", kw_only=True)
     numbered: bool = field(default=False, kw_only=True)
+    calibration: Calibration = field(default=Calibration(), kw_only=True)
     precision: str | None = field(default=None, kw_only=True)
     any_scale: bool = field(default=False, kw_only=True)
     devices: Sequence[jax.Device] = field(default=(), kw_only=True)
@@ -99,6 +98,12 @@ class Classifier:
     def scoring_precision(self) -> str:
         return self.precision or scoring_precision(self.trained_in, self._layout.mesh.local_devices)
 
+    def summary(self) -> dict[str, str]:
+        """Its network, size and input, in words."""
+        count = sum(x.size for x in jax.tree.leaves(self.variables["params"]))
+        shape = "x".join(map(str, self.preprocessing.input_shape))
+        return {"network": name_of(self.model), "parameters": f"{count:,}", "input": shape}
+
     def __repr__(self) -> str:
         return f"Classifier({len(self.classes)} classes, input {self.preprocessing.input_shape})"
 
@@ -116,6 +121,18 @@ class Classifier:
         probabilities[list(findings.empty)] = 1 / len(self.classes)
         return probabilities
 
+    def classify(self, inputs: Inputs, threshold: float = 0.0) -> list[str | None]:
+        """Each image's likeliest class, or None if its probability is below the `threshold`.
+
+        >>> jaxconv.load("runs/photos").classify("photos/cat", threshold=0.5)[0] in ("cat", "dog")
+        True
+        """
+        check_threshold(threshold)
+        findings = Findings()
+        rows = chain.from_iterable(self.log_probabilities(self._opened(inputs), findings=findings))
+        names = [self.classes[x.argmax()] if exp(x.max()) >= threshold else None for x in rows]
+        return [None if index in findings.empty else name for index, name in enumerate(names)]
+
     def log_probabilities(
         self,
         images: Images,
@@ -123,7 +140,8 @@ class Classifier:
         batch_size: int | None = None,
         findings: Findings | None = None,
     ) -> Iterator[np.ndarray]:
-        return self._stream(None, images, crops, batch_size, findings)
+        batches = self._stream(None, images, crops, batch_size, findings)
+        return map(self.calibration.applied, batches)
 
     def features(self, inputs: Inputs, layer: str) -> np.ndarray:
         """(N, features): a named layer's activations, flattened in height, width, channel order."""
@@ -241,76 +259,14 @@ class Classifier:
                 stack.enter_context(writing(folder / name)).write_bytes(content())
 
     def _files(self) -> dict[str, Callable[[], bytes]]:
-        """By name, with the one that marks a folder as a model first, which appears last."""
-        record, arrays = self.trained_on.stored()
-        for path, value in flatten_dict(self.variables).items():
-            arrays["/".join(quote(part, safe="") for part in path)] = np.asarray(value, order="C")
-        if self.preprocessing.mean_image is not None:
-            arrays["mean_image"] = np.ascontiguousarray(self.preprocessing.mean_image)
-        facts: dict[str, Any] = {
-            "classes": self.classes,
-            "preprocessing": self.preprocessing.to_json(),
-            "network": description.describe(self.model),
-            "trained_in": self.trained_in,
-            "trained_on": record,
-            "numbered": self.numbered,
-        }
-        shape = self.preprocessing.input_shape
-        if has_own_code(self.model) and self._has_all_variables():
-            facts["sample_outputs"] = description.sample_outputs(self.model, self.variables, shape)
-        return {
-            DESCRIPTION: as_json(facts).encode,
-            WEIGHTS: partial(safetensors.numpy.save, arrays),
-        }
-
-    def _has_all_variables(self) -> bool:
-        """A run stores its classifier at its start, with only the frozen ones."""
-        expected = abstract_variables(self.model, self.preprocessing.input_shape)
-        return len(jax.tree.leaves(self.variables)) == len(jax.tree.leaves(expected))
+        return files_of(self)
 
     @classmethod
     def open(
         cls,
         folder: Path,
         model: nn.Module | None = None,
-        read_variables: Callable[[Variables], dict[tuple[str, ...], Any]] | None = None,
+        read_variables: ReadVariables | None = None,
     ) -> "Classifier":
-        """`model` is needed for a user's own module, whose code is not stored.
-
-        `read_variables` is given the variables' shapes, and gives newer ones by their paths.
-        """
-        stored = read_json(folder / DESCRIPTION)
-        with reading(folder / WEIGHTS, "weights"):
-            arrays = safetensors.numpy.load_file(folder / WEIGHTS)
-        with reading(folder / DESCRIPTION, "a model's description"):
-            preprocessing = Preprocessing.from_json(
-                stored["preprocessing"], arrays.pop("mean_image", None)
-            )
-            record = TrainingRecord.from_stored(
-                stored.get("trained_on"), arrays, preprocessing.canvas
-            )
-            classes, shape = list(stored["classes"]), preprocessing.input_shape
-            if model is None:
-                model = description.rebuild(stored["network"], folder)
-            elif isinstance(model, ConvNet) and cls is Classifier:
-                model = model.with_classes(len(classes))  # as `fit` did
-            expected = abstract_variables(model, shape)
-        found = {tuple(map(unquote, name.split("/"))): x for name, x in arrays.items()}
-        variables = unflatten_dict(found | (read_variables(expected) if read_variables else {}))
-        check_shapes(variables, expected, folder / WEIGHTS)
-        if "sample_outputs" in stored and not read_variables:
-            outputs = description.sample_outputs(model, variables, shape)
-            description.check_outputs(outputs, stored["sample_outputs"], folder)
-        trained_in, numbered = (
-            stored.get("trained_in", "float32"),
-            stored.get("numbered", not record),
-        )
-        return cls(
-            model,
-            variables,
-            preprocessing,
-            classes,
-            record,
-            trained_in=trained_in,
-            numbered=numbered,
-        )
+        """`model` is needed for a user's own module, whose code is not stored."""
+        return cls(**read_fields(folder, model, read_variables))

@@ -6,7 +6,8 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from datetime import timedelta
 
 from rich.console import Console
@@ -15,6 +16,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 SECONDS_BETWEEN_LINES = 10
 SLOW_SECONDS = 1.0
 COMPILER_THREADS = "jaxconv-compile"  # how a command knows that they are at work
+_has_lone_bar = ContextVar("has_lone_bar", default=False)
 quiet = False
 """Set in every process of a run but the first."""
 
@@ -44,12 +46,22 @@ def if_slow(activity: str) -> Iterator[None]:
 
 
 @contextmanager
-def progress(title: str, total: int, start: int = 0) -> Iterator[Callable[..., None]]:
-    """Yields `update(done, detail="")`."""
+def progress(
+    title: str, total: int, start: int = 0, is_alone: bool = False
+) -> Iterator[Callable[..., None]]:
+    """Yields `update(done, detail="")`. If it `is_alone`, no other shows within it."""
+    if _has_lone_bar.get():
+        yield lambda *_: None
+        return
     console = Console(stderr=True)
     live = (console.is_terminal or console.is_jupyter) and not quiet
     columns = TextColumn(title), BarColumn(20), TextColumn("{task.description}", markup=False)
-    with Progress(*columns, console=console, transient=True, disable=not live) as bar:
+    with (
+        Progress(*columns, console=console, transient=True, disable=not live) as bar,
+        ExitStack() as stack,
+    ):
+        if is_alone:
+            stack.callback(_has_lone_bar.reset, _has_lone_bar.set(True))
         task = bar.add_task("", total=total, completed=start)
         first: tuple[float, int] | None = None
         shown = time.monotonic()

@@ -1,5 +1,7 @@
 """The one error that means "your input is wrong", as opposed to a fault of the library."""
 
+import errno
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
@@ -18,6 +20,8 @@ def reading(source: object, kind: str) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:
+        if os.strerror(errno.EMFILE) in str(error):  # no fault of this file, so it is not skipped
+            raise OSError(errno.EMFILE, "Too many open files: raise `ulimit -n`") from error
         cause = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
         raise UserError(f"{source}: cannot be read as {kind} ({cause})") from error
 
@@ -40,6 +44,11 @@ def check_positive(**flags: float | None) -> None:
     for name, value in flags.items():
         if value is not None and not value > 0:
             raise UserError(f"{flag(name)} must be above 0, not {value}")
+
+
+def check_threshold(threshold: float | None) -> None:
+    if threshold is not None and not 0 <= threshold <= 1:
+        raise UserError(f"--threshold is a probability from 0 to 1, such as 0.9, not {threshold:g}")
 
 
 def needs_extra(package: str, purpose: str, extra: str = "all") -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 
 from jaxconv.errors import UserError, first_few, reading
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 PARTIAL = ".partial"
 
 

@@ -7,9 +7,10 @@ import flax.linen as nn
 
 from jaxconv import interop
 from jaxconv.analysis import boosting
-from jaxconv.classifier import DESCRIPTION, TREES, WEIGHTS, Classifier
+from jaxconv.classifier import Classifier
 from jaxconv.errors import UserError
 from jaxconv.files import local_path
+from jaxconv.model_files import DESCRIPTION, TREES, WEIGHTS
 from jaxconv.models import ConvNet
 
 Source = str | Path | Classifier

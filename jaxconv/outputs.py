@@ -3,9 +3,10 @@
 It replaces only its own unchanged output, unless it is told to overwrite, and never an input.
 """
 
+import csv
 import hashlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -84,6 +85,19 @@ def check_outside(path: Path, inputs: Iterable[Path]) -> None:
                 f"{path} is inside {source}, which is read as data: it could be taken for a class "
                 "or an image. Put it elsewhere"
             )
+
+
+def write_csv(path: Path, rows: Iterable[Sequence[object]]) -> None:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+
+    def inert(cell: object) -> object:
+        is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{cell}" if is_formula else cell
+
+    with path.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
+        csv.writer(file, lineterminator="\n").writerows(
+            [inert(cell) for cell in row] for row in rows
+        )
 
 
 def _digest(path: Path) -> bytes:

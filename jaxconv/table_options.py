@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 
 @dataclass(frozen=True, kw_only=True)
 class TableOptions:
-    """For a CSV file that is ambiguous."""
+    """For a CSV file that is ambiguous, or has groups."""
 
     file_column: str | None = None
     """The heading of the images' names."""
@@ -13,6 +13,8 @@ class TableOptions:
     """The heading of the labels, or those of one-hot columns: cat,dog."""
     split_column: str | None = None
     """The heading of train, val and test; `none` to read no split."""
+    group_column: str | None = None
+    """The heading of groups, such as patients or videos, which no holdout or fold may divide."""
     image_folder: str | None = None
     """Where the paths of a table or list count from."""
 

@@ -68,6 +68,29 @@ def write_folders(root, images, labels, names=("ant", "bee", "cat"), suffix=".pn
     return root
 
 
+def write_geotiff(path, pixels, west=500_000, north=5_000_000, resolution=10, **profile):
+    """By GDAL, in UTM unless `crs` says otherwise."""
+    import rasterio
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    height, width, count = pixels.shape
+    transform = rasterio.Affine(resolution, 0, west, 0, -resolution, north)
+    profile = {"crs": "EPSG:32632", "transform": transform, "dtype": pixels.dtype} | profile
+    with rasterio.open(path, "w", "GTiff", width, height, count, **profile) as file:
+        file.write(np.moveaxis(pixels, 2, 0))
+    return path
+
+
+def write_tiles(root, count=48, side=12, bands=13):
+    """Tiles of reflectance in class folders, a kilometre apart."""
+    images, labels = blobs(count, side, bands=bands)
+    images = 200 + 12 * images.astype(np.uint16)
+    for number, (pixels, label) in enumerate(zip(images, labels, strict=True)):
+        name = ("field", "forest", "<i>&town")[label]
+        write_geotiff(root / name / f"{number}.tif", pixels, west=1000 * number)
+    return images
+
+
 def tiny_net(classes=3):
     """Every kind of crossing that AlexNet has, in a net that compiles in a moment."""
     return ConvNet(
@@ -104,6 +127,7 @@ def planned(data, start=None, config=None, **settings):
         start.trained_on,
         skip_unreadable=draft.skip_unreadable,
         any_scale=draft.any_scale,
+        allow_overlap=draft.allow_overlap,
     )
     return plan_for(replace(facts, examples=examples)), examples
 

@@ -8,6 +8,7 @@ from contextlib import chdir
 from pathlib import Path
 
 import jax
+import numpy as np
 import optax
 import pytest
 
@@ -16,7 +17,7 @@ from jaxconv.cli import train
 from jaxconv.cli.flags import examples_of
 from jaxconv.cli.main import COMMANDS, main
 from jaxconv.models import LeNet
-from tests.helpers import blobs, write_folders
+from tests.helpers import blobs, write_folders, write_geotiff, write_tiles
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -26,8 +27,11 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 def project(tmp_path_factory, small_default_weights):
     root = tmp_path_factory.mktemp("project")
     write_folders(root / "photos", *blobs(40, 16, 2), ("cat", "dog"))
+    write_geotiff(root / "scene.tif", blobs(1, 64)[0][0, :48])
+    write_geotiff(root / "sentinel.tif", np.vstack(write_tiles(root / "tiles", 24, 16)))
     with chdir(root):
-        main(shlex.split(examples_of(train.main)[0])[1:])
+        for example in examples_of(train.main)[:2]:
+            main(shlex.split(example)[1:])
         yield
 
 
@@ -48,7 +52,7 @@ def test_public_functions_have_an_example_that_runs(project):
     functions |= {jaxconv.data.batches, jaxconv.data.open_dataset, jaxconv.TrainConfig}
     functions |= {jaxconv.Layout.create, jaxconv.Classifier.from_state, jaxconv.Classifier.save}
     functions |= {jaxconv.Classifier.predict, jaxconv.models.by_name, jaxconv.interop.onnx.export}
-    functions |= {jaxconv.analysis.Attacker}
+    functions |= {jaxconv.analysis.Attacker, jaxconv.Classifier.classify}
     names = {"jax": jax, "jnp": jax.numpy, "optax": optax, "jaxconv": jaxconv, "LeNet": LeNet}
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
     for function in sorted(functions, key=lambda x: x.__name__):

@@ -10,16 +10,23 @@ from typing import Any
 import numpy as np
 
 from jaxconv.analysis import trees
-from jaxconv.classifier import TREES, Classifier
+from jaxconv.calibration import Calibration
+from jaxconv.classifier import Classifier
 from jaxconv.console import note
 from jaxconv.data import Dataset, Split, copies, holdout
+from jaxconv.data.footprints import Ground
+from jaxconv.data.groups import group_numbers, groups_in_table
 from jaxconv.data.images import Images
 from jaxconv.data.record import TrainingRecord
 from jaxconv.data.screening import Findings
 from jaxconv.data.survey import records_of
 from jaxconv.errors import UserError, check_positive, needs_extra, reading
-from jaxconv.evaluation.metrics import Evaluation, paired_difference
+from jaxconv.evaluation import report
+from jaxconv.evaluation.comparison import Scores
+from jaxconv.evaluation.metrics import Evaluation, in_points, paired_difference
 from jaxconv.evaluation.scoring import learned_by, score
+from jaxconv.files import replacing, write_json
+from jaxconv.model_files import TREES
 from jaxconv.models import ConvNet, table
 
 MOST_FEATURE_BYTES = 16 * 10**9
@@ -41,7 +48,7 @@ class BoostedClassifier(Classifier):
         if crops != 1:
             raise UserError("trees were grown on centre crops: leave out --crops")
         for batch in self.activations(images, self.booster.attr("layer"), batch_size, findings):
-            yield trees.log_probabilities(self.booster, batch)
+            yield self.calibration.applied(trees.log_probabilities(self.booster, batch))
 
     def _files(self) -> dict[str, Callable[[], bytes]]:
         return super()._files() | {TREES: partial(self.booster.save_raw, "ubj")}
@@ -75,6 +82,23 @@ class Boosted:
             gain, interval = paired_difference(self.trees, self.head)
             summary |= {"head_top1": self.head.top(1), "gain": gain, "gain_interval": interval}
         return summary
+
+    def write(self, folder: Path, network: str, data: str) -> None:
+        """The model, its summary and its report. The two names are for that."""
+        self.classifier.write(folder)
+        write_json(folder / "summary.json", (summary := self.summary()) | {"data": data})
+        grown = "{rounds} rounds of trees on {layer}".format(**summary)
+        facts = {
+            "Model": f"{grown} of {network} ({self.classifier.summary()['network']})",
+            "Grown on": f"{len(self.features['train'][1]):,} images of {data}",
+        }
+        if self.head:
+            gain = in_points(summary["gain"], summary["gain_interval"])
+            facts["Gain"] = f"{gain} over the network's own {self.head.top(1):.1%}"
+        images, title = self.features["test"][1].images, folder.resolve().name
+        with replacing(folder / "report.html") as draft:
+            draft.write_bytes(report.render(title, facts, self.classifier, self.trees, images, {}))
+        Scores.of(self.trees, images).write(folder)
 
 
 def feature_layer(model: ConvNet) -> str:
@@ -121,6 +145,7 @@ def boost(
     booster.set_attr(layer=layer)
     classes, head = list(dataset.classes), None
     parts = network.model, network.variables, network.preprocessing
+    calibration = Calibration.fit([trees.log_probabilities(booster, val[0])], val[1], val[1] >= 0)
     classifier = BoostedClassifier(
         *parts, classes, trained_on, booster, devices=network.devices, any_scale=network.any_scale
     )
@@ -132,8 +157,10 @@ def boost(
         note("The network's last layer is for other classes, so it is not compared")
     else:
         head = score([network], scored, name).without(learned)
-    result = Evaluation.of([trees.log_probabilities(booster, test[0])], test[1], classes, name)
-    return Boosted(classifier, result.without(learned), head, features)
+    scores = calibration.applied(trees.log_probabilities(booster, test[0]))
+    result = Evaluation.of([scores], test[1], classes, name).without(learned)
+    classifier = replace(classifier, calibration=result.counted_in(calibration))
+    return Boosted(classifier, result, head, features)
 
 
 def _three_splits(
@@ -146,6 +173,10 @@ def _three_splits(
     records = records_of(train.images, network.preprocessing.canvas)
     pictures, fingerprints = copies.picture_numbers(records, train.labels)
     new = ~np.isin(pictures, pictures[network.trained_on.knows(train.images, records)])
+    ground = Ground(records["footprint"])
+    groups = group_numbers(
+        pictures, ground.clusters(ground.places, 0.1), groups_in_table(train.images)
+    )
     left, used = np.ones(len(train), bool), np.ones(len(train), bool)
     unseen = [dataset.splits[name] for name in ("val", "test") if name in dataset.splits]
     while len(unseen) < 2:
@@ -158,11 +189,13 @@ def _three_splits(
         if mask.sum() < len(dataset.classes) or mask.mean() > 0.5:
             pool = np.flatnonzero(left if unseen else mask)
             mask = np.zeros(len(train), bool)
-            mask[pool] = holdout.held_out(train.labels[pool], pictures[pool], 0.1, seed)
+            mask[pool] = holdout.Holdout(0.1, seed).mask(
+                train.labels[pool], pictures[pool], groups[pool]
+            )
         if not mask.any():
             raise UserError(f"{dataset.source} has too few different images to hold some out")
         if not unseen:
-            used = ~mask
+            used = ~mask | ground.touching(ground.places, ground.places[~mask])
         unseen, left = [train.take(np.flatnonzero(mask)), *unseen], left & ~mask
     splits = {"train": train.take(np.flatnonzero(left)), "val": unseen[0], "test": unseen[1]}
     own = replace(network.trained_on, fingerprints=fingerprints[used])

@@ -1,15 +1,13 @@
-import re
 from pathlib import Path
 from typing import Annotated, Literal
 
 import tyro
 
 import jaxconv
-from jaxconv.cli.tables import write_csv
 from jaxconv.console import printable
-from jaxconv.errors import UserError, check_positive, first_few
+from jaxconv.errors import UserError, check_positive
 from jaxconv.files import check_unused, local_path
-from jaxconv.outputs import check_outside
+from jaxconv.outputs import check_outside, write_csv
 
 BATCH = 8
 
@@ -41,6 +39,7 @@ def main(
     from PIL import Image
 
     from jaxconv.analysis.attacks import Attacker
+    from jaxconv.data.dataset import class_number
     from jaxconv.data.inputs import open_inputs
     from jaxconv.data.loader import Loader
     from jaxconv.data.sampling import in_order
@@ -59,7 +58,7 @@ def main(
     images, attacker = open_inputs(paths), Attacker(classifier := jaxconv.load(model))
     check_not_a_class(out, classifier.classes, sources)
     classes, load = classifier.classes, Loader(images, classifier.preprocessing)
-    goal = None if target is None else _class_number(target, classes)
+    goal = None if target is None else class_number(target, classes)
     epsilon = (48 if fools else 4) if epsilon is None else epsilon
     steps = {"fgsm": 1, "pgd": steps or 10, "fool": steps or 40}[method]
     names = [images.name(index) for index in range(len(images))] or ["noise"]
@@ -86,21 +85,3 @@ def main(
     header = "file", "saved", "before", "after", "probability", "success"
     write_csv(out / "results.csv", [header, *results])
     print(f"{sum(row[-1] for row in results)} of {len(results)} succeeded: see {out}")
-
-
-def _class_number(target: str, classes: list[str]) -> int:
-    """By name; else by number; else by ImageNet's id or word alone."""
-    if target in classes:
-        return classes.index(target)
-    if target.isdecimal() and int(target) < len(classes):
-        return int(target)
-    found = [
-        i
-        for i, name in enumerate(classes)
-        if re.match(r"n\d{8} ", name) and target in name.split(" ", 1)
-    ]
-    if len(found) != 1:
-        raise UserError(
-            f"--target {target}: choose one of {first_few([classes[i] for i in found] or classes)}"
-        )
-    return found[0]

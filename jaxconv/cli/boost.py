@@ -3,7 +3,7 @@ from pathlib import Path
 
 import jaxconv
 from jaxconv.errors import UserError, check_positive
-from jaxconv.files import check_unused, local_path, write_json
+from jaxconv.files import check_unused, local_path
 from jaxconv.outputs import Outputs, check_outside
 from jaxconv.table_options import TableOptions
 
@@ -39,6 +39,7 @@ def main(
     import numpy as np
 
     from jaxconv.data.survey import without_unreadable
+    from jaxconv.evaluation.metrics import in_points
 
     check_positive(depth=depth, eta=eta)
     if features and features.suffix.lower() != ".npz":
@@ -57,8 +58,8 @@ def main(
     if skip_unreadable:
         dataset = without_unreadable(dataset, network.preprocessing.canvas)
     result = jaxconv.boost(network, dataset, layer, rounds, seed, max_depth=depth, eta=eta)
-    result.classifier.write(out)
-    write_json(out / "summary.json", summary := result.summary())
+    result.write(out, model, data)
+    summary = result.summary()
     if features:
         arrays = {"classes": np.array(result.classifier.classes)}
         for part, (values, split) in result.features.items():
@@ -72,10 +73,6 @@ def main(
             np.savez(file, allow_pickle=False, **arrays)
     print(f"{summary['rounds']} rounds of trees on {summary['layer']}: {result.trees}")
     if result.head:
-        low, high = (100 * x for x in summary["gain_interval"])
         print(f"The softmax head: {result.head}")
-        print(
-            f"Trees gain {100 * summary['gain']:+.2f} points "
-            f"(paired 95% interval {low:+.2f} to {high:+.2f})"
-        )
-    print(f"Saved in {out}")
+        print(f"Trees gain {in_points(summary['gain'], summary['gain_interval'])}")
+    print(f"Saved in {out}, with report.html")

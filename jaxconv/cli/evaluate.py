@@ -6,7 +6,7 @@ import tyro
 
 import jaxconv
 from jaxconv.cli.tables import print_table
-from jaxconv.errors import UserError, check_positive
+from jaxconv.errors import UserError, check_positive, check_threshold
 from jaxconv.table_options import TableOptions
 
 
@@ -16,6 +16,7 @@ def main(
     table: TableOptions,
     json: bool = False,
     top_k: int = 5,
+    threshold: float | None = None,
     crops: Literal[1, 10] = 1,
     dense: tuple[int, ...] = (),
     split: Literal["train", "val", "test"] | None = None,
@@ -31,6 +32,7 @@ def main(
     Args:
         paths: Runs or models, then the data set.
         json: Print JSON, with accuracies as fractions.
+        threshold: Say too how many images are at least so confident, and how many of those right.
         crops: The centre, or the centre, the corners and their mirror images.
         dense: Slide the network over whole pictures with these short sides, as VGG did.
         split: By default test if there is one, else validation.
@@ -40,11 +42,14 @@ def main(
 
     Examples:
         jaxconv evaluate runs/photos photos/
-        jaxconv evaluate runs/photos photos/ --crops 10 --json
+        jaxconv evaluate runs/photos photos/ --crops 10 --threshold 0.9 --json
     """
+    from jaxconv.evaluation.metrics import kept_by_threshold
+    from jaxconv.evaluation.pages import percent, readable
     from jaxconv.parallel.devices import find_devices
 
     check_positive(top_k=top_k, devices=devices, batch_size=batch_size)
+    check_threshold(threshold)
     if len(paths) < 2:
         raise UserError("give a model and then a data set: jaxconv evaluate runs/photos photos/")
     chosen = find_devices(devices)
@@ -66,18 +71,28 @@ def main(
         skip_unreadable=skip_unreadable,
     )
     figures = result.to_json(top_k)
+    if threshold is not None:
+        figures["kept"], figures["kept_and_right"], _ = result.at(threshold)
     if json:
         print(dumps(figures))
         return
     rows = [
-        (row["class"], row["count"], _percent(row["precision"]), _percent(row["recall"]))
+        (
+            readable(row["class"]),
+            row["count"],
+            *(percent(row[x]) for x in ("precision", "recall", "f1")),
+        )
         for row in figures["per_class"]
         if row["count"]
     ]
-    print_table(["class", "images", "precision", "recall"], rows)
+    print_table(["class", "images", "precision", "recall", "F1"], rows)
     print("  ".join(f"top-{k} {share:.2%}" for k, share in enumerate(figures["top_k"], 1)))
+    kappa = "-" if result.kappa is None else f"{result.kappa:.4f}"
+    print(
+        f"mean class accuracy {figures['balanced_accuracy']:.2%}  macro F1 "
+        f"{figures['macro_f1']:.2%}  kappa {kappa}  "
+        f"calibration error {figures['calibration_error']:.2%}"
+    )
+    if threshold is not None:
+        print(f"A threshold of {threshold:g} keeps {kept_by_threshold(*result.at(threshold))}")
     print(result)
-
-
-def _percent(share: float | None) -> str:
-    return "-" if share is None else f"{share:.1%}"

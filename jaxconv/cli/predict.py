@@ -3,16 +3,15 @@ from dataclasses import replace
 from itertools import chain
 from math import exp
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import tyro
 
 import jaxconv
-from jaxconv.cli.tables import write_csv
 from jaxconv.console import note, printable
-from jaxconv.errors import UserError, check_positive, first_few
+from jaxconv.errors import UserError, check_positive, check_threshold, first_few
 from jaxconv.files import local_path
-from jaxconv.outputs import Outputs
+from jaxconv.outputs import Outputs, write_csv
 
 
 def main(
@@ -20,6 +19,7 @@ def main(
     paths: Annotated[list[Path], tyro.conf.arg(metavar="PATH...")],
     /,
     top_k: int = 1,
+    threshold: float | None = None,
     out: Path | None = None,
     overwrite: bool = False,
     crops: Literal[1, 10] = 1,
@@ -36,6 +36,7 @@ def main(
         model: A run or a model.
         paths: Image files, and folders to search.
         top_k: How many classes to give for each image.
+        threshold: Answer "unknown" where the probability is below this, such as 0.9.
         out: A .csv file to write instead of printing.
         overwrite: Replace it even if it is not as predict left it.
         skip_unreadable: Exit with status 0 even if some files could not be used.
@@ -44,7 +45,7 @@ def main(
         any_scale: Do not refuse 16-bit and float images whose values are unlike training's.
 
     Examples:
-        jaxconv predict runs/photos photos/cat --top-k 2
+        jaxconv predict runs/photos photos/cat --top-k 2 --threshold 0.9
         jaxconv predict runs/photos photos/ --out classes.csv
     """
     import numpy as np
@@ -55,6 +56,7 @@ def main(
     from jaxconv.parallel.devices import find_devices
 
     check_positive(top_k=top_k, devices=devices, batch_size=batch_size)
+    check_threshold(threshold)
     if not paths:
         raise UserError("give images after the model: jaxconv predict runs/photos new.jpg")
     out, inputs = out and local_path(out), [*map(local_path, paths)]
@@ -74,7 +76,8 @@ def main(
     )
     if out:
         check_not_a_class(out, classifier.classes)
-    findings = Findings(tolerant=True)
+    findings, kept = Findings(tolerant=True), list[bool]()
+    unknown = "(unknown)" if "unknown" in classifier.classes else "unknown"
 
     def ranked() -> Iterator[tuple[str, list[tuple[str, float]]]]:
         """An image in which every pixel is missing gets no class."""
@@ -86,7 +89,11 @@ def main(
             best = (
                 [] if index in findings.empty else np.argsort(-row, kind="stable")[:top_k].tolist()
             )
-            yield images.name(index), [(classifier.classes[i], exp(row[i])) for i in best]
+            answers = [(classifier.classes[i], exp(row[i])) for i in best]
+            if answers and threshold is not None:
+                kept.append(answers[0][1] >= threshold)
+                answers[0] = answers[0] if kept[-1] else (unknown, answers[0][1])
+            yield images.name(index), answers
         if len(findings.faults) == len(images):
             raise UserError(f"no image could be used. The first: {findings.faults[0]}")
 
@@ -100,8 +107,21 @@ def main(
     else:
         for name, best in ranked():
             print(printable(name), *(f"{printable(c)}\t{p:.4f}" for c, p in best), sep="\t")
+    if kept and threshold is not None:
+        note(f"Kept {sum(kept):,} of {len(kept):,} ({np.mean(kept):.1%}); the rest are {unknown}")
+        note(_as_tested(classifier.calibration, threshold))
     if findings.empty:
         note(f"{len(findings.empty):,} of the images have no class: all pixels are missing")
     if findings.faults and not skip_unreadable:
         names = [images.name(index) for index in sorted(findings.faults)]
         raise UserError(f"{len(names):,} of the images could not be used: {first_few(names)}")
+
+
+def _as_tested(calibration: Any, threshold: float) -> str:
+    from jaxconv.evaluation.metrics import kept_by_threshold
+
+    if not (counts := calibration.at(threshold)):
+        return (
+            "For how many of those are right, run jaxconv evaluate --threshold on labelled images"
+        )
+    return f"On {calibration.tested_on}, this threshold keeps {kept_by_threshold(*counts)}"

@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 import warnings
+from contextlib import suppress
 from typing import Any
 
 from jaxconv.console import note
@@ -20,6 +21,11 @@ def tune_process() -> None:
     # Importing and tracing make many objects and little garbage, and at the end none need be found.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
+    with suppress(ImportError, ValueError, OSError):  # a data set may have thousands of shards
+        import resource
+
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     import absl.logging  # noqa: F401 (it must make its own logger)
     import jax
 

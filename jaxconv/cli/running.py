@@ -59,12 +59,13 @@ def _run(
             raise
         _fail(f"error: {error}\nIf another process has died, the same command resumes the run", 1)
     except KeyboardInterrupt as interrupt:
-        _fail(str(interrupt) or "Stopped.", getattr(interrupt, "status", 130))
+        is_agreed = hasattr(interrupt, "status")  # all processes have stopped at one step
+        _fail(str(interrupt) or "Stopped.", getattr(interrupt, "status", 130), is_agreed)
 
 
-def _fail(message: str, status: int) -> None:
+def _fail(message: str, status: int, is_agreed: bool = False) -> None:
     print(printable(message), file=sys.stderr, flush=True)
-    if status < 128 and _has_peers():
+    if not is_agreed and _has_peers():
         os._exit(status)  # an orderly exit would wait for processes that are waiting for this one
     sys.exit(status)
 

@@ -1,9 +1,7 @@
-"""Tables for the terminal and for spreadsheets, in which users' text stays text."""
+"""Tables for the terminal, in which users' text stays text."""
 
-import csv
 import sys
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 from rich import box
 from rich.console import Console
@@ -21,16 +19,3 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], left: i
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
     Console(width=None if sys.stdout.isatty() else 200).print(table)
-
-
-def write_csv(path: Path, rows: Iterable[Sequence[object]]) -> None:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-
-    def inert(cell: object) -> object:
-        is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
-        return f"'{cell}" if is_formula else cell
-
-    with path.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
-        csv.writer(file, lineterminator="\n").writerows(
-            [inert(cell) for cell in row] for row in rows
-        )

@@ -21,7 +21,7 @@ from jaxconv.data.canvas import Canvas, as_size
 from jaxconv.data.examples import Examples, Holdout, check_trainable, read_examples
 from jaxconv.data.loader import Loader
 from jaxconv.data.preprocessing import Preprocessing
-from jaxconv.data.probe import probe
+from jaxconv.data.probe import check_same_in_all, probe
 from jaxconv.data.record import TrainingRecord
 from jaxconv.data.sampling import in_order, prefetched, training_batch
 from jaxconv.data.sources import Data, open_dataset
@@ -81,6 +81,7 @@ def batches(
         raise UserError("the pretrained model sets the bands and the size: leave them out")
 
     peers = joined() if layout and layout.spans_processes else ALONE
+    check_same_in_all(dataset, peers)
     chosen, depth, shapes = probe(
         dataset.splits["train"].images, Bands.parse(bands) if bands else None, peers
     )

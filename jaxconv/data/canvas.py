@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from jaxconv.data import workers
-from jaxconv.data.bands import ENTROPY, Bands
+from jaxconv.data.bands import Bands
 from jaxconv.data.images import Images
 from jaxconv.data.picture import Hints, Picture, strips
 from jaxconv.errors import UserError, flag
@@ -71,7 +71,7 @@ class Canvas:
         except ValueError as error:
             raise UserError(f"{name}: {error}") from error
         return self.bands.add_computed(
-            resize(pixels, self.size, self.fit, self.interpolation, self.scaled_to)
+            resize(pixels, self.size, self.fit, self.interpolation, self.scaled_to), self.depth
         )
 
     def _shrunk(self, picture: Picture, fill: Sequence[float] | None) -> np.ndarray:
@@ -98,7 +98,7 @@ class Canvas:
         """Whether these are pictures in memory that already have the size."""
         first = images.stack(np.arange(min(len(images), 1)))
         has_size = first is not None and first.shape[1:3] == self.size
-        return has_size and ENTROPY not in self.bands.sources
+        return has_size and len(self.bands.read) == len(self.bands.names)
 
     def prepare_all(self, images: Images, indices: np.ndarray) -> np.ndarray | None:
         """Many canvases at once, if it `suits` the images and none needs attention of its own."""
@@ -126,9 +126,7 @@ class Canvas:
         pixels = _to_depth(np.where(missing, 0, pixels), self.depth, is_photo)
         if fill is None:
             return np.where(missing, np.nan, pixels.astype(np.float32))
-        values = np.array(
-            [x for x, s in zip(fill, self.bands.sources, strict=True) if s != ENTROPY]
-        )
+        values = np.array(fill)[self.bands.measured]
         return np.where(missing, _rounded(values, pixels.dtype), pixels)
 
     def missing_bands(self, missing: np.ndarray | None) -> np.ndarray | None:

@@ -17,9 +17,9 @@ def picture_numbers(records: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray
     where they make up most of a class: so it is with a fixed camera. They then count as different,
     and their fingerprints are marked so.
     """
-    fingerprints, equal = records["fingerprint"].copy(), _equal_pairs(records["digest"])
+    fingerprints, equal = records["fingerprint"].copy(), equal_pairs(records["digest"])
     pairs = _copied_pairs(fingerprints)
-    numbers = _connected(len(records), [equal, pairs])
+    numbers = connected(len(records), [equal, pairs])
     distinct = np.unique(records["digest"], return_index=True)[1]
     groups, classes, sizes = _combinations(numbers[distinct], labels[distinct])
     totals, label_counts = np.bincount(groups, sizes)[groups], np.bincount(groups)[groups]
@@ -27,7 +27,7 @@ def picture_numbers(records: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray
     crowds = groups[(totals > _MOST_COPIES) | (totals >= 4) & (label_counts > 1) | is_most_of_class]
     if len(crowds):
         fingerprints["is_look_alike"] = np.isin(numbers, crowds)
-        numbers = _connected(len(records), [equal, _confirmed(fingerprints, pairs)])
+        numbers = connected(len(records), [equal, _confirmed(fingerprints, pairs)])
     return numbers, fingerprints
 
 
@@ -37,10 +37,10 @@ def among(fingerprints: np.ndarray, known: np.ndarray) -> np.ndarray:
         return np.zeros(len(fingerprints), bool)
     both = np.concatenate([known, fingerprints])
     pairs = _copied_pairs(both)
-    numbers = _connected(len(both), [pairs])
+    numbers = connected(len(both), [pairs])
     if len(crowds := numbers[both["is_look_alike"]]):  # one known frame must not stand for all
         both["is_look_alike"] = np.isin(numbers, crowds)
-        numbers = _connected(len(both), [_confirmed(both, pairs)])
+        numbers = connected(len(both), [_confirmed(both, pairs)])
     return np.isin(numbers[len(known) :], numbers[: len(known)])
 
 
@@ -106,12 +106,12 @@ def _confirmed(fingerprints: np.ndarray, pairs: np.ndarray) -> np.ndarray:
     return np.concatenate([x[:, are_copies(*fingerprints[x])] for x in parts], 1)
 
 
-def _equal_pairs(values: np.ndarray) -> np.ndarray:
+def equal_pairs(values: np.ndarray) -> np.ndarray:
     _, first, inverse = np.unique(values, return_index=True, return_inverse=True)
     return np.array([np.arange(len(values)), first[inverse]])
 
 
-def _connected(count: int, pairs: list[np.ndarray]) -> np.ndarray:
+def connected(count: int, pairs: list[np.ndarray]) -> np.ndarray:
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 

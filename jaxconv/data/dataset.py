@@ -151,6 +151,20 @@ def class_places(classes: Sequence[str], names: Sequence[str]) -> np.ndarray:
     return np.array([places.get(name, -1) for name in names], np.int32)
 
 
+def class_number(target: str, classes: list[str]) -> int:
+    """By name; else by number; else by ImageNet's id or word alone."""
+    if target in classes:
+        return classes.index(target)
+    if target.isdecimal() and int(target) < len(classes):
+        return int(target)
+    named = [i for i, name in enumerate(classes) if re.match(r"n\d{8} ", name)]
+    if len(found := [i for i in named if target in classes[i].split(" ", 1)]) != 1:
+        raise UserError(
+            f"--target {target}: choose one of {first_few([classes[i] for i in found] or classes)}"
+        )
+    return found[0]
+
+
 def _renumber(
     labels: np.ndarray, names: Sequence[str], classes: Sequence[str], source: str, owner: str
 ) -> np.ndarray:

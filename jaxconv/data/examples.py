@@ -1,6 +1,7 @@
 """Which images a run trains, validates and is scored on, once all of them have been read."""
 
 import hashlib
+import zlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,30 +11,24 @@ from jaxconv.console import note
 from jaxconv.data import scales
 from jaxconv.data.canvas import Canvas
 from jaxconv.data.dataset import Dataset, Split
-from jaxconv.data.holdout import HELD_OUT, fold_numbers, held_out
+from jaxconv.data.footprints import Ground
+from jaxconv.data.groups import group_numbers, groups_by_pattern, groups_in_table
+from jaxconv.data.holdout import HELD_OUT, Holdout, validation_mask
+from jaxconv.data.images import Images
 from jaxconv.data.inventory import Comparison
 from jaxconv.data.loader import Loader
 from jaxconv.data.preprocessing import Preprocessing
 from jaxconv.data.record import TrainingRecord
 from jaxconv.data.sampling import in_order, prefetched, spread
-from jaxconv.data.screening import OR_ANY_SCALE, note_unsuited_sizes
+from jaxconv.data.screening import OR_ANY_SCALE, names_of, note_unsuited_sizes
 from jaxconv.data.survey import survey
 from jaxconv.errors import UserError, first_few
 from jaxconv.parallel.peers import ALONE, Peers
 
 MEAN_IMAGE_SAMPLE = 10_000
-SPLIT_RULE = 2
-"""A run keeps the rule that it began with. By rule 1, only equal pixels were copies."""
-
-
-@dataclass(frozen=True)
-class Holdout:
-    """The part of train that becomes validation data: a `share`, or one `fold` of `folds`."""
-
-    share: float
-    seed: int
-    folds: int | None = None
-    fold: int | None = None
+SPLIT_RULE = 3
+"""A run keeps the rule that it began with. By rule 1 only equal pixels were copies, and up to
+rule 2 tiles could overlap."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,6 +86,7 @@ def read_examples(
     *,
     skip_unreadable: bool = False,
     any_scale: bool = False,
+    allow_overlap: bool = False,
     known_classes: bool = False,
     split_rule: int = SPLIT_RULE,
     peers: Peers = ALONE,
@@ -138,55 +134,61 @@ def read_examples(
     pictures = {name: compared.pictures[compared.rows_of(name)] for name in names}
     records = {name: compared.records[compared.rows_of(name)] for name in names}
     learned = {name: inherited.knows(splits[name].images, records[name]) for name in names}
+    ground = Ground(compared.records["footprint"])
+    places = {name: ground.places[compared.rows_of(name)] for name in names}
+    minds_overlap = split_rule > 2 and not allow_overlap
     if holdout:
-        labels = splits["train"].labels
+        train, groups = splits["train"], pictures["train"]
         if split_rule == 1:
-            mask = _validation_mask(labels, records["train"]["digest"], None, holdout)
+            digests = records["train"]["digest"]
+            mask = validation_mask(holdout, train.labels, digests, digests, None)
         else:
-            mask = _validation_mask(labels, pictures["train"], learned["train"], holdout)
+            areas = np.full(len(train), -1)
+            if minds_overlap or holdout.block_side:
+                areas = _areas(ground, places["train"], holdout, train.images)
+            named = groups_in_table(train.images), groups_by_pattern(train.images, holdout.pattern)
+            groups = group_numbers(groups, areas, *named)
+            mask = validation_mask(
+                holdout, train.labels, pictures["train"], groups, learned["train"]
+            )
+        if split_rule > 2:  # a table's groups and the tiles' places are no part of the digests
+            identity["holdout"] = f"{mask.sum():,} images ({zlib.crc32(mask.data):08x})"
         for name, rows in (("val", mask), ("train", ~mask)):
-            splits[name] = splits["train"].take(np.flatnonzero(rows))
-            for by_split in (pictures, records, learned):
+            splits[name] = train.take(np.flatnonzero(rows))
+            for by_split in (pictures, records, learned, places):
                 by_split[name] = by_split["train"][rows]
 
     record = TrainingRecord.of(records["train"], canvas).inheriting(inherited)
     del learned["train"]
     for name in learned:
         learned[name] |= np.isin(pictures[name], pictures["train"])
+        touching = ground.touching(places[name], places["train"]) & ~learned[name]
+        if (
+            minds_overlap and touching.any()
+        ):  # the record has them too, so that no score counts them
+            note(
+                f"{touching.sum():,} tiles of {name} overlap training tiles, and count as their "
+                "copies unless --allow-overlap is given"
+            )
+            learned[name] |= touching
+            record = record.inheriting(TrainingRecord(records[name]["fingerprint"][touching]))
         _say_overlap(name, learned[name])
         if record.levels is not None and not any_scale and split_rule > 1 and name in names:
-            _check_scale(name, splits[name], records[name], record.levels)
+            _check_scale(name, splits[name], records[name], record.levels, canvas)
     return Examples(
         list(dataset.classes), splits, records["train"], record, learned, bool(holdout), identity
     )
 
 
-def _validation_mask(
-    labels: np.ndarray, pictures: np.ndarray, learned: np.ndarray | None, holdout: Holdout
-) -> np.ndarray:
-    if learned is not None and np.isin(pictures, pictures[learned]).all():
+def _areas(ground: Ground, places: np.ndarray, holdout: Holdout, images: Images) -> np.ndarray:
+    if not holdout.block_side:
+        return ground.clusters(places, holdout.share)
+    if len(lost := np.flatnonzero(places < 0)):
         raise UserError(
-            "the starting weights have trained on all of these images, so none can be held out: "
-            "add new ones, or give --val"
+            f"--group-blocks needs GeoTIFFs with places of their own, and {names_of(images, lost)} "
+            "have none"
         )
-    if holdout.folds:
-        folds = fold_numbers(labels, pictures, holdout.folds, holdout.seed, learned)
-        if folds.max() < holdout.folds:
-            raise UserError(
-                f"--folds {holdout.folds} is too many: no class has more than {folds.max()} "
-                "different images to hold out"
-            )
-        mask = folds == holdout.fold
-    else:
-        mask = held_out(labels, pictures, holdout.share, holdout.seed, learned)
-    if mask.all() or not mask.any():
-        raise UserError(
-            "there are too few different images to hold some out: add more, or give --val"
-        )
-    note(f"Holding out {mask.sum():,} of the {len(mask):,} training images for validation")
-    if learned is not None and learned.any():
-        note(f"The starting weights have trained on {learned.sum():,}, which stay in training")
-    return mask
+    return ground.blocks(places, holdout.block_side)
 
 
 def _say_what_was_found(compared: Comparison, canvas: Canvas) -> None:
@@ -213,10 +215,9 @@ def _say_overlap(name: str, learned: np.ndarray) -> None:
         )
 
 
-def _check_scale(name: str, split: Split, records: np.ndarray, trained: np.ndarray) -> None:
-    """A split as a whole. Single images may be as odd as some of train are."""
-    levels = scales.levels_in(records)
-    causes = scales.wrong_scales(levels, trained)
-    cause = next(iter(causes.values())) if 2 * len(causes) > len(levels) else None
-    if cause := cause or scales.wrong_offset(levels, trained):
+def _check_scale(
+    name: str, split: Split, records: np.ndarray, trained: np.ndarray, canvas: Canvas
+) -> None:
+    levels, measured = scales.levels_in(records), canvas.bands.measured
+    if cause := scales.wrong_as_a_whole(levels[..., measured], trained[..., measured]):
         raise UserError(f"{name}, as in {split.images.name(0)}: {cause}. {OR_ANY_SCALE}")

@@ -3,9 +3,78 @@
 A picture that is `learned`, by the weights that training starts from, stays in training.
 """
 
+from dataclasses import dataclass
+
 import numpy as np
 
+from jaxconv.console import note
+from jaxconv.data.groups import folds_of_groups, held_out_groups
+from jaxconv.errors import UserError
+
 HELD_OUT = "val, held out from train"
+
+
+@dataclass(frozen=True)
+class Holdout:
+    """The part of train that becomes validation data: a `share`, or one `fold` of `folds`.
+
+    Attributes:
+        pattern: names in which it matches the same are a group.
+        block_side: the tiles of a square of so many metres are a group.
+    """
+
+    share: float
+    seed: int
+    folds: int | None = None
+    fold: int | None = None
+    pattern: str | None = None
+    block_side: float | None = None
+
+    def mask(
+        self,
+        labels: np.ndarray,
+        pictures: np.ndarray,
+        groups: np.ndarray,
+        learned: np.ndarray | None = None,
+    ) -> np.ndarray:
+        """`groups` join pictures. If they join none, the parts are those of the pictures."""
+        is_grouped = len(np.unique(groups)) < len(np.unique(pictures))
+        if not self.folds:
+            choose = held_out_groups if is_grouped else held_out
+            return choose(labels, groups, self.share, self.seed, learned)
+        deal = folds_of_groups if is_grouped else fold_numbers
+        if (folds := deal(labels, groups, self.folds, self.seed, learned)).max() < self.folds:
+            most = "there are only" if is_grouped else "no class has more than"
+            raise UserError(
+                f"--folds {self.folds} is too many: {most} {folds.max()} "
+                f"{'groups' if is_grouped else 'different images'} to hold out"
+            )
+        return folds == self.fold  # type: ignore[no-any-return]
+
+
+def validation_mask(
+    holdout: Holdout,
+    labels: np.ndarray,
+    pictures: np.ndarray,
+    groups: np.ndarray,
+    learned: np.ndarray | None,
+) -> np.ndarray:
+    """It says what it holds out, or why it cannot."""
+    if learned is not None and np.isin(groups, groups[learned]).all():
+        raise UserError(
+            "the starting weights have trained on all of these images, so none can be held out: "
+            "add new ones, or give --val"
+        )
+    mask, count = holdout.mask(labels, pictures, groups, learned), len(np.unique(groups))
+    is_grouped = count < len(np.unique(pictures))
+    if mask.all() or not mask.any():
+        few = f"groups ({count:,})" if is_grouped else "different images"
+        raise UserError(f"there are too few {few} to hold some out: add more, or give --val")
+    whole = f", in {len(np.unique(groups[mask])):,} of {count:,} groups" if is_grouped else ""
+    note(f"Holding out {mask.sum():,} of the {len(mask):,} training images for validation{whole}")
+    if learned is not None and learned.any():
+        note(f"The starting weights have trained on {learned.sum():,}, which stay in training")
+    return mask
 
 
 def held_out(

@@ -33,6 +33,10 @@ class Images(ABC):
     @abstractmethod
     def read(self, index: int, hints: Hints) -> Picture: ...
 
+    def group(self, index: int) -> str:
+        """The name of the group that its table puts it in, if any."""
+        return ""
+
     def stamp(self, index: int) -> str | None:
         """Text that changes whenever the picture does; None if nothing may be remembered of it."""
         return None
@@ -84,14 +88,19 @@ class Files(Images):
 
     Attributes:
         listed: the list file that names them, and each one's line in it.
+        groups: from a column of that file.
     """
 
     root: Path
     paths: Sequence[str]
     listed: tuple[Path, Sequence[int]] | None = None
+    groups: Sequence[str] = ()
 
     def __len__(self) -> int:
         return len(self.paths)
+
+    def group(self, index: int) -> str:
+        return self.groups[index] if self.groups else ""
 
     def name(self, index: int) -> str:
         return self.paths[index]
@@ -218,6 +227,9 @@ class Subset(Images):
     def name(self, index: int) -> str:
         return self.whole.name(int(self.indices[index]))
 
+    def group(self, index: int) -> str:
+        return self.whole.group(int(self.indices[index]))
+
     def read(self, index: int, hints: Hints) -> Picture:
         return self.whole.read(int(self.indices[index]), hints)
 
@@ -238,6 +250,12 @@ class Subset(Images):
 
 def source_of(images: Images) -> Images:
     return source_of(images.whole) if isinstance(images, Subset) else images
+
+
+def path_of(images: Images, index: int) -> str:
+    """A file's name as it opens from the working folder."""
+    source, name = source_of(images), images.name(index)
+    return os.path.join(source.root, name) if isinstance(source, Files) else name
 
 
 def file_stamp(path: str | Path) -> str:

@@ -15,8 +15,8 @@ from jaxconv.data.images import Files, Images, Subset, source_of
 from jaxconv.data.sampling import in_order
 from jaxconv.files import cache_folder
 
-DECODER_VERSION = f"3 {PIL.__version__}"
-"""Part of every cache key. Raise the number when a file would decode to other pixels."""
+DECODER_VERSION = f"4 {PIL.__version__}"
+"""Part of every cache key. Raise the number when a file would give other pixels or records."""
 _CHUNK = 256
 
 

@@ -35,6 +35,7 @@ class Picture:
         full_size: before any shrinking.
         mask: true where they are missing, for one band or for each.
         is_photo: whether the type's largest value means white; None if the file does not say.
+        footprint: its place on the ground, as a `FOOTPRINT`.
     """
 
     pixels: np.ndarray
@@ -42,6 +43,7 @@ class Picture:
     full_size: tuple[int, int] | None = None
     mask: np.ndarray | None = None
     is_photo: bool | None = None
+    footprint: tuple | None = None
 
     @classmethod
     def of(cls, array: np.ndarray) -> "Picture":

@@ -55,6 +55,11 @@ class Preprocessing:
         )
         return (canvases.astype(jnp.float32) - mean) / std
 
+    def cropped(self, canvases: np.ndarray) -> np.ndarray:
+        """The centre crop of one or several."""
+        (top, left), (height, width) = self.centre, self.crop
+        return canvases[..., top : top + height, left : left + width, :]
+
     def view(self, canvases: Array, number: int | Array = 0) -> Array:
         """One of the ten crops: the centre, the four corners, then their mirror images."""
         rows, columns = self.margin

@@ -1,18 +1,37 @@
 """What kind of images a data set holds, judged from a sample before the full survey."""
 
+import zlib
 from collections import Counter
 from dataclasses import replace
 
 import numpy as np
 
 from jaxconv.data.bands import Bands
-from jaxconv.data.images import Images, Subset
+from jaxconv.data.dataset import Dataset
+from jaxconv.data.images import Files, Images, Subset, source_of
 from jaxconv.data.sampling import spread
 from jaxconv.data.survey import survey
 from jaxconv.errors import UserError
 from jaxconv.parallel.peers import ALONE, Peers
 
 SAMPLE = 256
+
+
+def check_same_in_all(dataset: Dataset, peers: Peers) -> None:
+    """Processes share their work by the images' numbers, which must mean the same in each."""
+    if peers.count == 1:
+        return
+    content = zlib.crc32(ascii(dataset.classes).encode())
+    for split in dataset.splits.values():
+        content = zlib.crc32(np.ascontiguousarray(split.labels).data, content)
+        if isinstance(files := source_of(split.images), Files):
+            content = zlib.crc32(ascii(files.paths).encode(), content)
+    found = peers.gather([sum(map(len, dataset.splits.values())), content])
+    if odd := [rank for rank, listing in enumerate(found) if listing != found[0]]:
+        raise UserError(
+            f"{dataset.source} is not the same in all processes: process {odd[0]} lists other "
+            f"files or labels than process 0 ({found[odd[0]][0]:,} images and {found[0][0]:,})"
+        )
 
 
 def probe(

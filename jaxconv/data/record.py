@@ -24,12 +24,14 @@ class TrainingRecord:
         digests: models of format 1 knew an image by 8 bytes of its pixels on their canvas.
         levels: (images, mean and deviation, bands) of a sample, unless the images are 8-bit.
         patch_size: if all the images have this one small size.
+        resolution: the usual height of a pixel in metres, if most images are georeferenced.
     """
 
     fingerprints: np.ndarray = field(default_factory=lambda: np.empty(0, FINGERPRINT))
     digests: dict[Canvas, np.ndarray] = field(default_factory=dict)
     levels: np.ndarray | None = None
     patch_size: Size | None = None
+    resolution: float | None = None
 
     @classmethod
     def of(cls, records: np.ndarray, canvas: Canvas) -> "TrainingRecord":
@@ -40,6 +42,7 @@ class TrainingRecord:
             records["fingerprint"].copy(),
             levels=None if canvas.depth == "uint8" else sample_of(records),
             patch_size=tuple(sizes[0].tolist()) if is_patch else None,
+            resolution=float(np.median(records["footprint"]["resolution"])) or None,
         )
 
     def __bool__(self) -> bool:
@@ -72,7 +75,8 @@ class TrainingRecord:
         arrays["fingerprints"] = np.ascontiguousarray(self.fingerprints).view(np.uint8)
         if self.levels is not None:
             arrays["levels"] = self.levels
-        return {"canvases": [*map(asdict, self.digests)], "patch_size": self.patch_size}, arrays
+        sizes = {"patch_size": self.patch_size, "resolution": self.resolution}
+        return {"canvases": [*map(asdict, self.digests)], **sizes}, arrays
 
     @classmethod
     def from_stored(
@@ -88,6 +92,7 @@ class TrainingRecord:
             {canvas: arrays.pop(f"digests_{i}") for i, canvas in canvases},
             arrays.pop("levels", None),
             facts["patch_size"] and tuple(facts["patch_size"]),
+            facts.get("resolution"),
         )
 
 

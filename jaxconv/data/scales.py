@@ -46,6 +46,14 @@ def wrong_scales(levels: np.ndarray, trained: np.ndarray) -> dict[int, str]:
     }
 
 
+def wrong_as_a_whole(levels: np.ndarray, trained: np.ndarray) -> str | None:
+    """The cause, if most are on another scale. Single images may be as odd as some of train."""
+    causes = wrong_scales(levels, trained)
+    if 2 * len(causes) > len(levels):
+        return next(iter(causes.values()))
+    return wrong_offset(levels, trained)
+
+
 def wrong_offset(levels: np.ndarray, trained: np.ndarray) -> str | None:
     """The cause, if most images are unlike training's until Sentinel-2's offset is undone."""
     means, bands = trained[:, 0].astype(np.float64), trained.shape[2]

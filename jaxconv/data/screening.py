@@ -34,12 +34,14 @@ class ScreeningLoader:
     """`trained` are the levels of training, or None if the scale need not be checked."""
 
     def __init__(self, loader: Loader, trained: np.ndarray | None, findings: Findings) -> None:
-        self.loader, self.trained, self.findings = loader, trained, findings
+        self.loader, self.findings = loader, findings
+        self.measured = loader.preprocessing.canvas.bands.measured  # computed bands have no scale
+        self.trained = trained = None if trained is None else trained[..., self.measured]
         self.sizes = np.zeros((len(loader), 2), np.int32)
         if trained is not None and len(loader):
             sample = loader.examine(indices := spread(len(loader), _OFFSET_SAMPLE))
             usable = np.delete(sample.canvases, [*sample.faults, *sample.empty], 0)
-            if cause := scales.wrong_offset(scales.levels_of(usable), trained):
+            if cause := scales.wrong_offset(self._levels_of(usable), trained):
                 raise UserError(f"{names_of(loader.images, indices)}: {cause}. {OR_ANY_SCALE}")
 
     def __len__(self) -> int:
@@ -48,9 +50,8 @@ class ScreeningLoader:
     def __call__(self, indices: np.ndarray) -> np.ndarray:
         found, numbers = self.loader.examine(indices), indices.tolist()
         if self.trained is not None:
-            for row, cause in scales.wrong_scales(
-                scales.levels_of(found.canvases), self.trained
-            ).items():
+            causes = scales.wrong_scales(self._levels_of(found.canvases), self.trained)
+            for row, cause in causes.items():
                 name = self.loader.images.name(numbers[row])
                 found.faults.setdefault(row, f"{name}: {cause}. {OR_ANY_SCALE}")
         if not self.findings.tolerant:
@@ -59,6 +60,9 @@ class ScreeningLoader:
         self.findings.empty |= {numbers[row] for row in found.empty}
         self.sizes[indices] = found.sizes
         return found.canvases
+
+    def _levels_of(self, canvases: np.ndarray) -> np.ndarray:
+        return scales.levels_of(canvases)[..., self.measured]
 
 
 def note_unsuited_sizes(

@@ -12,6 +12,7 @@ from jaxconv.data.cache import cache_of
 from jaxconv.data.canvas import Canvas, depth_of
 from jaxconv.data.dataset import Dataset
 from jaxconv.data.fingerprints import FINGERPRINT, Fingerprints, fingerprints_of
+from jaxconv.data.footprints import FOOTPRINT
 from jaxconv.data.images import Images, Subset
 from jaxconv.data.manifest import DECODER_VERSION, Manifest, stamps_in_order
 from jaxconv.data.picture import Hints
@@ -133,7 +134,8 @@ def _record_type(canvas: Canvas | None) -> np.dtype:
     if not canvas:
         return np.dtype(facts)
     moments = [(name, "<f4", canvas.shape[2:]) for name in ("valid", "mean", "variance")]
-    return np.dtype([*facts, *moments, ("colour", "<f4", (3, 3)), ("fingerprint", FINGERPRINT)])
+    identity = [("fingerprint", FINGERPRINT), ("footprint", FOOTPRINT)]
+    return np.dtype([*facts, *moments, ("colour", "<f4", (3, 3)), *identity])
 
 
 def _examine(
@@ -143,7 +145,7 @@ def _examine(
     records, faults = np.zeros(len(images), _record_type(canvas)), {}
     canvases = np.empty((len(images), *canvas.shape), canvas.depth) if canvas else np.empty(0)
     facts, fingerprints = records[["shape", "depth", "missing"]].copy(), Fingerprints(len(images))
-    complete: list[int] = []
+    complete, footprints = list[int](), np.zeros(len(images), FOOTPRINT)
     for row in range(len(images)):
         try:
             picture = images.read(row, hints)
@@ -160,6 +162,8 @@ def _examine(
         )
         if canvas:
             fingerprints.add(row, picture)
+        if picture.footprint:
+            footprints[row] = picture.footprint
         if canvas and missing is None:
             canvases[len(complete)] = seen
             complete.append(row)
@@ -169,7 +173,7 @@ def _examine(
         records[complete] = _describe(canvases[: len(complete)], canvas)
     records[["shape", "depth", "missing"]] = facts
     if canvas:
-        records["fingerprint"] = fingerprints.result()
+        records["fingerprint"], records["footprint"] = fingerprints.result(), footprints
     return Survey(records, faults), complete, canvases[: len(complete)]
 
 

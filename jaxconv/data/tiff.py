@@ -6,6 +6,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from jaxconv.data.footprints import GEO_TAGS, footprint_of
 from jaxconv.data.picture import (
     Hints,
     Picture,
@@ -17,7 +18,6 @@ from jaxconv.data.picture import (
     white_of,
 )
 
-_GEO_TAGS = {33550, 33922, 34264, 34735}  # pixel scale, tie points, transformation, keys
 # It complains of sound files. What is wrong with others is in the error that it raises.
 logging.getLogger("tifffile").addHandler(logging.NullHandler())
 
@@ -31,13 +31,14 @@ def decode_tiff(file: BinaryIO, hints: Hints) -> Picture | None:
         page = series.keyframe
         check_size(page.imagelength * page.imagewidth)
         is_jpeg_colour = page.photometric == 6 and page.compression == 7  # tifffile makes it RGB
-        is_geographic = any(code in page.tags for code in _GEO_TAGS)
+        is_geographic = any(code in page.tags for code in GEO_TAGS)
         if (
             not (page.photometric in (0, 1, 2) or (is_jpeg_colour and is_geographic))
             or page.bitspersample < 8
         ):
             return None
         pixels, axes = series.asarray(maxworkers=1), series.axes
+        footprint = is_geographic and footprint_of(page.tags, page.imagelength, page.imagewidth)
         nodata = page.tags.valueof("GDAL_NODATA")
         orientation = page.tags.valueof("Orientation", 1)
         # GDAL puts a mask right after the image, or after its overviews.
@@ -68,9 +69,8 @@ def decode_tiff(file: BinaryIO, hints: Hints) -> Picture | None:
             elif _is_transparency(colour, alpha, premultiplied):
                 pixels = over_white(colour, alpha, premultiplied)
     mask = None if mask is None else upright(mask, orientation)
-    return Picture(
-        upright(pixels, orientation), marker, mask=mask, is_photo=False if is_geographic else None
-    )
+    pixels, is_photo = upright(pixels, orientation), False if is_geographic else None
+    return Picture(pixels, marker, mask=mask, is_photo=is_photo, footprint=footprint or None)
 
 
 def _is_mask(alpha: np.ndarray, is_geographic: bool, is_rgb: bool) -> bool:

@@ -3,14 +3,17 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 
+from jaxconv.calibration import Calibration
 from jaxconv.errors import UserError
 
 MOST_TABULATED_CLASSES = 1000  # for a whole confusion matrix, in JSON or in a picture
 _UNEVEN = 1.5  # the largest class against the smallest
+_Z = 1.959964  # deviations either side, for 95%
 _PER_IMAGE = ("rows", "labels", "ranks", "predicted", "confidence", "losses")
 
 
@@ -91,10 +94,31 @@ class Evaluation:
     @property
     def interval(self) -> tuple[float, float]:
         """Wilson's 95% interval for top-1 accuracy."""
-        share, spread = self.top(1), 1.959964**2 / len(self.labels)
-        half = (spread * share * (1 - share) + spread**2 / 4) ** 0.5
-        middle = share + spread / 2
-        return max((middle - half) / (1 + spread), 0.0), min((middle + half) / (1 + spread), 1.0)
+        return wilson_interval(self.top(1), len(self.labels))
+
+    @property
+    def kappa(self) -> float | None:
+        """Cohen's. None if all labels and predictions are of one class."""
+        true, given = (
+            np.bincount(x, None, len(self.classes)) for x in (self.labels, self.predicted)
+        )
+        by_chance = float(true @ (given / len(self.labels))) / len(self.labels)
+        return (self.top(1) - by_chance) / (1 - by_chance) if by_chance < 1 else None
+
+    def reliability(self) -> np.ndarray:
+        """For each tenth of confidence that has images: their count, confidence and accuracy."""
+        bins = np.minimum((10 * self.confidence).astype(int), 9)
+        sums = np.array([np.bincount(bins, x) for x in (None, self.confidence, self.ranks == 0)])
+        counts, *others = sums[:, sums[0] > 0]
+        return np.array([counts, *(others / counts)])
+
+    def at(self, threshold: float) -> tuple[int, int, int]:
+        """How many images are at least so confident, how many of those are right, and all."""
+        kept = self.confidence >= threshold
+        return int(kept.sum()), int((self.ranks[kept] == 0).sum()), len(kept)
+
+    def counted_in(self, calibration: Calibration) -> Calibration:
+        return calibration.tested(self.confidence, self.ranks == 0, self.split)
 
     @cached_property
     def confusion(self) -> np.ndarray:
@@ -120,13 +144,15 @@ class Evaluation:
                 "count": count,
                 "precision": right / claimed if claimed else None,
                 "recall": right / count if count else None,
+                "f1": 2 * right / (count + claimed) if count + claimed else None,
             }
             for name, right, count, claimed in zip(self.classes, *totals, strict=True)
         ]
 
     def summary(self) -> dict[str, Any]:
-        """Balanced accuracy is the mean recall of the classes that have images."""
-        present = [row for row in self.per_class() if row["count"]]
+        """Balanced accuracy, or mean class accuracy, is the mean recall of classes with images."""
+        rows, (sizes, confidence, accuracy) = self.per_class(), self.reliability()
+        present = [row for row in rows if row["count"]]
         counts = [row["count"] for row in present]
         return {
             "split": self.split,
@@ -137,6 +163,9 @@ class Evaluation:
             "top1_interval": self.interval,
             "loss": self.loss,
             "balanced_accuracy": sum(row["recall"] for row in present) / len(present),
+            "macro_f1": fmean(row["f1"] for row in rows if row["f1"] is not None),
+            "kappa": self.kappa,
+            "calibration_error": float(np.average(abs(confidence - accuracy), weights=sizes)),
             "largest_class_share": max(counts) / len(self.labels),
             "is_uneven": max(counts) >= _UNEVEN * min(counts) or len(counts) == 1,
             "overlap": self.overlap,
@@ -181,11 +210,35 @@ def balance_of(summary: dict[str, Any]) -> str:
     )
 
 
+def kept_by_threshold(kept: int, right: int, count: int) -> str:
+    """In words."""
+    text = f"{kept:,} of {count:,} images ({kept / count:.1%})"
+    if not kept:
+        return text
+    low, high = wilson_interval(right / kept, kept)
+    return f"{text}, of which {right / kept:.1%} are right (95% interval {low:.1%} to {high:.1%})"
+
+
+def wilson_interval(share: float, count: int) -> tuple[float, float]:
+    spread = _Z**2 / count
+    half, middle = (spread * share * (1 - share) + spread**2 / 4) ** 0.5, share + spread / 2
+    return max((middle - half) / (1 + spread), 0.0), min((middle + half) / (1 + spread), 1.0)
+
+
 def paired_difference(first: Evaluation, second: Evaluation) -> tuple[float, tuple[float, float]]:
-    """The gain in top-1 accuracy on the same images, and Agresti and Min's 95% interval for it."""
+    """The gain in top-1 accuracy on the same images, and its 95% interval."""
     _, in_first, in_second = np.intersect1d(first.rows, second.rows, return_indices=True)
-    a, b = first.ranks[in_first] == 0, second.ranks[in_second] == 0
+    return paired_gain(first.ranks[in_first] == 0, second.ranks[in_second] == 0)
+
+
+def paired_gain(a: np.ndarray, b: np.ndarray) -> tuple[float, tuple[float, float]]:
+    """From two masks of the right answers, with Agresti and Min's 95% interval."""
     wins, losses, count = (a & ~b).sum() + 0.5, (b & ~a).sum() + 0.5, len(a) + 2
     middle = float(wins - losses) / count
-    half = 1.959964 * float(wins + losses - (wins - losses) ** 2 / count) ** 0.5 / count
+    half = _Z * float(wins + losses - (wins - losses) ** 2 / count) ** 0.5 / count
     return float(a.mean() - b.mean()), (max(middle - half, -1.0), min(middle + half, 1.0))
+
+
+def in_points(gain: float, interval: Sequence[float]) -> str:
+    low, high = (100 * x for x in interval)
+    return f"{100 * gain:+.2f} points (paired 95% interval {low:+.2f} to {high:+.2f})"

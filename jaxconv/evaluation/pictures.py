@@ -3,25 +3,52 @@
 import numpy as np
 
 from jaxconv.classifier import Classifier
-from jaxconv.data.bands import COLOURS
+from jaxconv.data.bands import COLOURS, SENTINEL_2_COLOURS
+from jaxconv.data.canvas import resize
 from jaxconv.data.preprocessing import Preprocessing
 from jaxconv.models import ConvNet, table
 from jaxconv.models.layers import Conv
 
 
+def colour_bands(preprocessing: Preprocessing) -> list[int] | None:
+    """Red, green and blue, by their names or by Sentinel-2's order."""
+    bands = preprocessing.canvas.bands
+    if set(COLOURS) <= set(bands.names):
+        return [bands.names.index(colour) for colour in COLOURS]
+    numbers = SENTINEL_2_COLOURS.get(bands.in_file, ())
+    return (
+        [*map(bands.sources.index, numbers)] if numbers and {*numbers} <= {*bands.sources} else None
+    )
+
+
 def shown_bands(preprocessing: Preprocessing) -> list[int]:
-    """Red, green and blue where there are such; else the first three bands, or the first."""
-    names = preprocessing.canvas.bands.names
-    if set(COLOURS) <= set(names):
-        return [names.index(colour) for colour in COLOURS]
-    return [0, 1, 2] if len(names) >= 3 else [0, 0, 0]
+    """The colours where there are such; else the first three bands, or the first."""
+    return colour_bands(preprocessing) or ([0, 1, 2] if len(preprocessing.mean) >= 3 else [0, 0, 0])
 
 
 def visible(pixels: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
-    """Deep data is stretched over two and a half deviations either side of the mean."""
+    """Deep colours share one scale from black, which keeps their hues. Others are stretched."""
+    shown = shown_bands(preprocessing)
+    pixels, (mean, std) = (
+        pixels[..., shown],
+        np.array([preprocessing.mean, preprocessing.std])[:, shown],
+    )
     if preprocessing.canvas.depth != "uint8":
-        pixels = 128 + 51 * (pixels - np.array(preprocessing.mean)) / np.array(preprocessing.std)
-    return pixels[..., shown_bands(preprocessing)].clip(0, 255).astype(np.uint8)
+        is_light = colour_bands(preprocessing) and (mean > std / 2).all()
+        pixels = (
+            255 * pixels / (mean + 3 * std).max() if is_light else 128 + 51 * (pixels - mean) / std
+        )
+    return pixels.clip(0, 255).astype(np.uint8)
+
+
+def with_heat(picture: np.ndarray, heat: np.ndarray) -> np.ndarray:
+    """In grey, and from red to yellow where the heat is."""
+    from matplotlib import colormaps
+
+    heat = resize(heat[..., None], picture.shape[:2], "warp")
+    colours, opacity = colormaps["autumn"](heat[..., 0] ** 2, bytes=True)[..., :3], 0.7 * heat
+    grey = picture.mean(2, np.float32, keepdims=True)
+    return (0.8 * (1 - opacity) * grey + opacity * colours).astype(np.uint8)  # type: ignore[no-any-return]
 
 
 def first_filters(classifier: Classifier) -> np.ndarray | None:

@@ -1,6 +1,7 @@
 """Figures, made without pyplot so that no window opens and no global state changes."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -27,12 +28,9 @@ def curves(metrics: Sequence[dict[str, Any]]) -> "Figure":
     """Loss, accuracy and rate. Training values are averaged down to about a hundred points."""
     has_rate = all("lr" in row for row in metrics)  # a user's optimizer may keep it to itself
     figure, (loss, accuracy, *rate) = panels(3 if has_rate else 2, (10.5, 3))
-    windows = np.array_split(np.arange(len(metrics)), min(len(metrics), 100))
     validated = [row for row in metrics if "val_loss" in row]
 
-    def smoothed(key: str) -> list[float]:
-        return [float(np.mean([metrics[i][key] for i in window])) for window in windows]
-
+    smoothed = partial(_smoothed, metrics)
     for axes, title, key in [(loss, "Loss", "loss"), (accuracy, "Top-1 accuracy", "top1")]:
         axes.plot(smoothed("step"), smoothed(key), label="training batches")
         if validated:
@@ -46,6 +44,35 @@ def curves(metrics: Sequence[dict[str, Any]]) -> "Figure":
         axes.plot(smoothed("step"), smoothed("lr"))
         axes.set(title="Learning rate", xlabel="step", ylim=(0, None))
     return figure
+
+
+def compared_curves(runs: Mapping[str, tuple[Sequence[dict[str, Any]], int]]) -> "Figure":
+    """From each run's metrics and batch size, over the images that it has seen."""
+    titles = {"loss": "Training loss", "top1": "Training top-1", "val_top1": "Validation top-1"}
+    shown = [key for key in titles if any(key in row for rows, _ in runs.values() for row in rows)]
+    figure, axes = panels(len(shown), (10.5, 3.2 + 0.25 * -(-len(runs) // 3)))
+    for panel, key in zip(axes, shown, strict=True):
+        for number, (metrics, batch_size) in enumerate(runs.values()):
+            if rows := [row for row in metrics if key in row]:
+                images, style = (
+                    batch_size * np.array(_smoothed(rows, "step")),
+                    ".-" if "val" in key else "-",
+                )
+                panel.plot(images, _smoothed(rows, key), style, color=f"C{number}")
+        panel.set(title=titles[key], xlabel="images seen", xlim=(0, None))
+        panel.xaxis.set_major_formatter("{x:,.0f}")
+        panel.locator_params("x", nbins=4)
+        if key != "loss":
+            panel.yaxis.set_major_formatter("{x:.0%}")
+    place: Any = {"loc": "outside lower center", "ncols": 3, "frameon": False}
+    for text in figure.legend(axes[0].lines, [*runs], **place).get_texts():
+        text.set_parse_math(False)
+    return figure
+
+
+def _smoothed(metrics: Sequence[dict[str, Any]], key: str) -> list[float]:
+    values = np.array([row[key] for row in metrics], float)
+    return [window.mean() for window in np.array_split(values, min(len(values), 100))]
 
 
 def filters_by_tower(filters: np.ndarray, towers: int) -> "Figure":

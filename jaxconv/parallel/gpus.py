@@ -1,8 +1,10 @@
 """Dealing a host's GPUs out to its processes, before JAX opens them."""
 
 import os
+import re
 import subprocess
 from contextlib import suppress
+from itertools import takewhile
 
 import jax
 
@@ -15,7 +17,10 @@ from jaxconv.parallel.peers import Peers
 def take_own_gpus(peers: Peers) -> None:
     """Processes that see the same GPUs divide them. One that was told which to use keeps those."""
     listed, chosen = _listed_by_driver(), os.environ.get("CUDA_VISIBLE_DEVICES")
-    count = len(listed if chosen is None else [*filter(None, chosen.split(","))])
+    valid = takewhile(
+        lambda x: re.match(r"\s*(\d|GPU-|MIG-)", x), (chosen or "").split(",")
+    )  # not -1
+    count = len(listed if chosen is None else [*valid])
     # SLURM may hide the other tasks' GPUs, and each task's first is then number 0.
     is_own = not listed and os.environ.get("SLURM_GPUS_PER_TASK", "").endswith(f"{count}")
     is_told = jax.config.values["jax_cuda_visible_devices"] != "all"

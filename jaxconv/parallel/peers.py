@@ -6,6 +6,8 @@ They compile nothing and wait for no device, so they may come while a step compi
 import json
 import os
 import socket
+import threading
+from concurrent.futures import Future
 from functools import cache, cached_property
 from typing import Any, BinaryIO
 
@@ -74,11 +76,24 @@ class Peers:
         self._turn += 1
         folder = f"jaxconv/{self._turn}"
         self._client.key_value_set_bytes(f"{folder}/{self.rank}", content)
-        self._client.wait_at_barrier("jaxconv", _PATIENCE_MS)
+        self._wait_for_all()
         found = dict(self._client.key_value_dir_get_bytes(folder))
         if self.rank == 0:  # all have come this far, so they have read the last
             self._client.key_value_delete(f"jaxconv/{self._turn - 1}")
         return [found[f"{folder}/{rank}"] for rank in range(self.count)]
+
+    def _wait_for_all(self) -> None:
+        """In a thread, since no signal reaches Python while it waits in JAX."""
+        done: Future[None] = Future()
+
+        def wait() -> None:
+            try:
+                done.set_result(self._client.wait_at_barrier("jaxconv", _PATIENCE_MS))
+            except Exception as error:
+                done.set_exception(error)
+
+        threading.Thread(target=wait, daemon=True).start()
+        done.result()
 
 
 ALONE = Peers()

@@ -17,6 +17,7 @@ from jaxconv.models.layers import Shape, Trainable
 from jaxconv.parallel.splitting import GatherBatch, GatherChannels, ScatterBatch, split
 
 _WORTH_SPLITTING = 16 * 10**6  # bytes saved; fewer do not repay waiting at each crossing
+_HOST_DEVICES = 8
 
 
 class Traffic(NamedTuple):
@@ -69,5 +70,8 @@ def quietest_layout(
         with suppress(UserError):
             check_divides(batch_size, devices // 2 if name == "towers" else devices, parts)
             sent = bytes_sent(name, model, input_shape, devices, batch_size, **how)  # type: ignore[arg-type]
-            totals[name] = sum(sent) + _WORTH_SPLITTING * (name != "data")
+            rings = 2 if name == "towers" and devices > _HOST_DEVICES else 1  # on a host's one link
+            totals[name] = (
+                rings * sent.gradients + sent.activations + _WORTH_SPLITTING * (name != "data")
+            )
     return min(totals, key=totals.__getitem__) if "data" in totals else "data"

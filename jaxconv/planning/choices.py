@@ -7,7 +7,8 @@ from jaxconv.planning.config import DEFAULTS, TrainConfig
 
 READ_BEFORE_PLANNING = (
     *("weights", "solver", "bands", "devices", "coordinator", "processes", "process_id"),
-    *("file_column", "label_column", "split_column", "image_folder", "overwrite"),
+    *("file_column", "label_column", "split_column", "group_column", "image_folder"),
+    "overwrite",
 )
 _NEEDS = {
     "gamma": "--schedule step, plateau, exp or inv",
@@ -22,6 +23,10 @@ _NEEDS = {
     "head_lr_mult": "a new last layer on pretrained weights",
     "decay_mult": "a --weight-decay or --l1 above 0",
     "holdout": "data without a val split, and no --folds",
+    **dict.fromkeys(
+        ("group_column", "group_pattern", "group_blocks"),
+        "--folds, or --holdout without a val split",
+    ),
     "validate_every": "validation data: give --holdout or --val",
     "shift": "a run without --scale-jitter",
 }

@@ -1,5 +1,6 @@
 """What was asked for. A setting is given, or it is None and `make_plan` chooses it."""
 
+import re
 from dataclasses import dataclass, field, fields, replace
 from math import inf
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
@@ -40,7 +41,7 @@ class CommonConfig:
     image_size: Size = unset(rule="64 to 224; with --model its own, or the images' if smaller")
     """The network's input."""
     bands: str | None = unset(rule="all")
-    """Bands to read, counted from 0: red=3,green=2,blue=1,nir=7."""
+    """Bands to read, counted from 0, and to compute: red=3,green=2,blue=1,nir=7,ndvi."""
     weights: str | None = None
     """Fine-tune: hf:timm/vgg16.tv_in1k, a run, or a weights file."""
     freeze: tuple[str, ...] | None = unset(rule="the early stages of the default weights")
@@ -120,6 +121,12 @@ class TrainConfig(CommonConfig, TableOptions):
     """Cross-validate on the training images with this many folds."""
     fold: int | None = None
     """Train only this fold, from 1."""
+    group_pattern: str | None = None
+    """Files in whose names this regular expression matches the same stay on one side: '(.*)_'."""
+    group_blocks: float | None = None
+    """Hold out whole squares of ground, so many metres a side."""
+    allow_overlap: bool | None = unset(False)
+    """Let georeferenced tiles be scored although they overlap training tiles."""
     validate_every: int | None = unset(rule="about 20 times; each epoch if choices depend on it")
     """In steps."""
     crops: int | None = unset(1)
@@ -189,6 +196,13 @@ class TrainConfig(CommonConfig, TableOptions):
             object.__setattr__(self, name, _checked(name, value, kinds[name]))
         object.__setattr__(self, "filled_in", tuple(map(tuple, self.filled_in)))
         as_bytes(self.cache_size)
+        try:
+            re.compile(self.group_pattern or "")
+        except re.error as error:
+            raise UserError(
+                f"--group-pattern {self.group_pattern} is no regular expression ({error}). "
+                "For all before the last underscore, give '(.*)_'"
+            ) from None
         if self.steps and self.epochs:
             raise UserError("give --steps or --epochs, not both")
         if self.scale_jitter and (

@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxconv.data.bands import COLOURS
+from jaxconv.data.bands import COLOURS, SENTINEL_2_COLOURS
 from jaxconv.planning.config import TrainConfig
 from jaxconv.planning.facts import Facts
 
 WEIGHTS = "hf:timm/convnext_tiny.in12k_ft_in1k"
 LARGE_SET = 10_000
 """From this many images on, there is enough to teach every layer."""
-_SENTINEL_2 = {12: (3, 2, 1), 13: (3, 2, 1)}  # the places of red, green and blue, by band count
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ def choose_model(facts: Facts, config: TrainConfig) -> Choice:
     if side < 128:  # a small image has no margin to spare
         recipe["resize"] = size
     if names != COLOURS and not config.bands and len(names) > 1:
-        recipe["bands"] = _with_colours(len(names))
+        recipe["bands"] = with_colours(len(names))
     # New bands reach the network only through its first layer, which must then learn.
     has_other_bands = len(names) > 1 and not set(names) <= set(COLOURS)
     recipe |= _what_learns(size, count, is_all=has_other_bands or count >= LARGE_SET)
@@ -92,7 +91,7 @@ def _what_learns(size: int, count: int, is_all: bool) -> dict[str, Any]:
     return {"freeze": frozen, "lr": rate, "head_lr_mult": round(3e-3 / rate), "epochs": epochs}
 
 
-def _with_colours(count: int) -> str:
+def with_colours(count: int) -> str:
     """Unless they are Sentinel-2's, the first bands stand in for red, green and blue."""
-    places = dict(zip(_SENTINEL_2.get(count, range(count)), COLOURS, strict=False))
+    places = dict(zip(SENTINEL_2_COLOURS.get(count, range(count)), COLOURS, strict=False))
     return ",".join(f"{places.get(band, f'band{band}')}={band}" for band in range(count))

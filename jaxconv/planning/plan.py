@@ -67,6 +67,7 @@ class Plan:
     splits: Splits
     skip_unreadable: bool
     any_scale: bool
+    allow_overlap: bool
 
     optimizer: Optimizer | optax.GradientTransformation
     loss: training.Loss
@@ -153,6 +154,7 @@ def make_plan(
         splits=splits,
         skip_unreadable=choose("skip_unreadable"),
         any_scale=choose("any_scale"),
+        allow_overlap=choose("allow_overlap"),
         optimizer=optimizer,
         loss=loss,
         has_own_loss=own_loss is not None,

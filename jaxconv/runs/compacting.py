@@ -5,9 +5,10 @@ from dataclasses import asdict, replace
 
 import jax.numpy as jnp
 
-from jaxconv.classifier import WEIGHTS, Classifier
+from jaxconv.classifier import Classifier
 from jaxconv.console import note
 from jaxconv.files import read_json, write_json
+from jaxconv.model_files import WEIGHTS
 from jaxconv.parallel.layout import Layout
 from jaxconv.parallel.processes import is_chief
 from jaxconv.planning.plan import Plan

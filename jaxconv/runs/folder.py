@@ -9,10 +9,11 @@ from typing import Any, Self
 import numpy as np
 from filelock import FileLock, Timeout
 
-from jaxconv.classifier import DESCRIPTION, WEIGHTS, Classifier
+from jaxconv.classifier import Classifier
 from jaxconv.data.examples import SPLIT_RULE
 from jaxconv.errors import UserError, flag, reading
 from jaxconv.files import check_unused, naming, read_json, replacing, write_json
+from jaxconv.model_files import DESCRIPTION, WEIGHTS
 from jaxconv.parallel.processes import barrier, is_chief
 from jaxconv.planning.config import DEFAULTS, TrainConfig
 from jaxconv.runs import identity, migration

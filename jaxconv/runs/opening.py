@@ -6,9 +6,10 @@ from typing import Any
 import flax.linen as nn
 import jax
 
-from jaxconv.classifier import DESCRIPTION, Classifier
+from jaxconv.classifier import Classifier
 from jaxconv.console import note
 from jaxconv.errors import UserError
+from jaxconv.model_files import DESCRIPTION
 from jaxconv.models.calling import Variables
 from jaxconv.runs import storage
 from jaxconv.runs.folder import UNTRAINED

@@ -11,6 +11,7 @@ from jaxconv.data.examples import Examples
 from jaxconv.data.loader import Loader
 from jaxconv.data.sampling import training_batch
 from jaxconv.evaluation import report
+from jaxconv.evaluation.comparison import Scores
 from jaxconv.evaluation.metrics import Evaluation, headline
 from jaxconv.files import read_json, replacing
 from jaxconv.parallel.layout import Layout
@@ -46,30 +47,39 @@ def announce(plan: Plan, examples: Examples, layout: Layout) -> None:
 
 
 def write_report(
-    folder: RunFolder, plan: Plan, examples: Examples, classifier: Classifier, result: Evaluation
+    folder: RunFolder,
+    plan: Plan,
+    examples: Examples,
+    classifier: Classifier,
+    result: Evaluation,
+    source: str,
 ) -> None:
+    """And each image's score, for `compare`."""
     if not is_chief():
         return
+    metrics, images = folder.read_metrics(), examples.splits[examples.scored[0]].images
+    model = "{network}, with {parameters} parameters and inputs of {input}".format(
+        **classifier.summary()
+    )
+    trained = f"{len(examples.splits['train']):,} images of {source}, for {len(metrics):,} steps"
+    facts = {"Model": model, "Started from": plan.settings["weights"], "Trained on": trained}
+    title, augmented = folder.path.resolve().name, _augmented_sample(plan, examples)
     page = report.render(
-        folder.path.resolve().name,
-        classifier,
-        result,
-        examples.splits[examples.scored[0]].images,
-        folder.read_metrics(),
-        _augmented_sample(plan, examples),
-        plan.settings,
+        title, facts, classifier, result, images, plan.settings, metrics, augmented
     )
     with replacing(folder.report) as partial:
-        partial.write_text(page, "utf-8", errors="replace")
+        partial.write_bytes(page)
+    Scores.of(result, images).write(folder.path)
 
 
-def totals(plan: Plan, history: History) -> dict[str, Any]:
+def totals(plan: Plan, history: History, source: str) -> dict[str, Any]:
     """For the summary. The speed is said too."""
     waiting = history.waited_seconds / max(history.timed_seconds, 1e-9)
     note(f"{history.speed}, waiting for input {waiting:.0%} of the time")
     if waiting > 0.2 and history.timed_seconds > 10:
         note("To wait less, give the run more memory or cores, or --cache-dir on a fast disk")
     return {
+        "data": source,
         "steps": history.step,
         "images_per_second": history.images_per_second,
         "input_wait": waiting,

@@ -73,6 +73,7 @@ def run(
             start.trained_on,
             skip_unreadable=draft.skip_unreadable,
             any_scale=draft.any_scale,
+            allow_overlap=draft.allow_overlap,
             known_classes=bool(start.source) and not draft.network.new_layers,
             split_rule=folder.split_rule,
             peers=joined(),
@@ -126,13 +127,15 @@ def run(
             note(f"Keeping step {history.best_step:,} of {history.step:,}, the best on validation")
             state, _ = checkpoints.restore(history.best_step)
 
-        # Save the model, then score it. A run that has a summary is finished.
-        classifier = replace(classifier, variables=to_host(state.eval_variables))
-        folder.save_model(classifier)
+        # Calibrate, score and save the model. A run that has a summary is finished.
+        variables, calibration = to_host(state.eval_variables), scorer.calibrate(state)
+        classifier = replace(classifier, variables=variables, calibration=calibration)
         evaluation = scorer.final_score(state, classifier)
-        reporting.write_report(folder, plan, examples, classifier, evaluation)
+        classifier = replace(classifier, calibration=evaluation.counted_in(calibration))
+        folder.save_model(classifier)
+        reporting.write_report(folder, plan, examples, classifier, evaluation, dataset.source)
         compact(folder, plan, history)
-        folder.finish(evaluation.summary() | reporting.totals(plan, history))
+        folder.finish(evaluation.summary() | reporting.totals(plan, history, dataset.source))
         barrier("the run is stored")
         reporting.print_result(folder)
         return Classifier.open(folder.model, model)

@@ -26,6 +26,7 @@ def test_rows_are_kept_as_they_come_and_not_measured_again(tmp_path, monkeypatch
     with pytest.raises(KeyboardInterrupt):
         scaling.main(**settings)
     scaling.main(**settings, minutes=0)
+    scaling.main(**settings | {"parts": ("projection",)})
     assert len(rows()) == 2
     scaling.main(**settings)
     assert measured == [("data", 1), ("data", 2), ("towers", 2), ("towers", 2), ("hybrid", 2)]
@@ -34,7 +35,7 @@ def test_rows_are_kept_as_they_come_and_not_measured_again(tmp_path, monkeypatch
 
 
 def test_a_gpu_host_is_measured_beside_ddp(monkeypatch):
-    monkeypatch.setattr(scaling, "find_spec", bool)
+    monkeypatch.setattr(scaling, "has_pytorch", bool)
     jobs = [*scaling.over_processes([Case("vgg16", 128)], [8], on_gpus=True)]
     sides = [(row["layout"], row["count"]) for _, row, _ in jobs]
     assert sides == [("data", 1), ("data", 8), ("hybrid", 8), ("DDP", 1), ("DDP", 8)]

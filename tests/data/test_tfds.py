@@ -14,6 +14,8 @@ from jaxconv.data import indexes, open_dataset, survey
 from jaxconv.data.inventory import inventory
 from jaxconv.data.picture import Hints
 from jaxconv.data.sources import tfds_records
+from jaxconv.data.sources.tfds import _has_bands_first
+from jaxconv.errors import reading
 from tests.helpers import blobs
 
 PHOTOS, LABELS = blobs(20, side=8)
@@ -153,3 +155,18 @@ def test_a_second_start_parses_no_record_until_a_shard_changes(as_tfrecord, monk
     with pytest.raises(UserError, match=f"{shard.name} is cut off"):
         open_dataset(as_tfrecord)
     assert indexed == [shard]
+
+
+def test_bands_of_a_tensor_are_asked_for_where_its_shape_does_not_tell():
+    def first(shape, chosen=None):
+        return _has_bands_first(tfds.features.Tensor(shape=shape, dtype=np.float32), chosen, "it")
+
+    assert [*map(first, [(3, 3, 103), (13, 8, 8), (3, 8, 10), (8, 10, 3)])] == [0, 1, 1, 0]
+    assert first((13, 8, 10), "first")
+    with pytest.raises(UserError, match="bands=first or bands=last"):
+        first((13, 8, 10))
+
+
+def test_running_out_of_files_is_no_fault_of_an_image():
+    with pytest.raises(OSError, match="ulimit"), reading("a shard", "records"):
+        raise RuntimeError("open() failed: Too many open files")

@@ -6,12 +6,15 @@ import numpy as np
 import onnxruntime
 import pytest
 
+import jaxconv
 from jaxconv import models
+from jaxconv.calibration import Calibration
+from jaxconv.data.bands import Bands
 from jaxconv.data.canvas import Canvas
 from jaxconv.interop.caffe.inputs import BGR
 from jaxconv.models import ConvNet, table
-from jaxconv.models.layers import AdaptivePool, AvgPool, Conv, Dense, Dropout, Sigmoid, Tanh
-from tests.helpers import assert_close, random_classifier
+from jaxconv.models.layers import AdaptivePool, AvgPool, Conv, Dense, Dropout, ReLU, Sigmoid, Tanh
+from tests.helpers import assert_close, blobs, random_classifier, scenes
 from tests.interop import reference
 
 OTHERS = (
@@ -74,3 +77,71 @@ def test_googlenet_and_its_side_classifiers_equal_an_independent_forward_pass():
     weights, sides = zip(*(side for (side,) in sown["auxiliary"].values()), strict=True)
     assert weights == pytest.approx((0.3, 0.3))
     assert_close([*sides, logits], reference.googlenet(classifier.variables["params"], x), 1e-4)
+
+
+SMALL = ConvNet((Conv("c", 8, 3), ReLU(), AdaptivePool(3, 3), Dense("d", 3)))
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        {},
+        {"fit": "warp"},
+        {"fit": "centre"},
+        {"interpolation": "bicubic", "scaled_to": (27, 27)},
+    ],
+)
+def test_resizing_in_the_graph_equals_pillows(tmp_path, how):
+    classifier = random_classifier(SMALL, 20, canvas=Canvas(BGR, (24, 24), **how))
+    classifier = replace(classifier, calibration=Calibration(0.7))
+    jaxconv.export(classifier, tmp_path / "m.onnx", resize=True)
+    session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
+    for size in [(24, 24), (61, 90), (75, 50), (15, 40), (24, 31)]:
+        images = scenes(2, size)
+        found = session.run(None, {"images": images.astype("f4")})[0]
+        np.testing.assert_allclose(found, classifier.predict(images), atol=3e-3)
+
+
+@pytest.mark.parametrize(("depth", "nodata"), [("uint16", 0), ("float32", np.nan)])
+def test_bands_are_chosen_filled_and_computed_in_the_graph(tmp_path, command, depth, nodata):
+    bands = replace(Bands.parse("ndvi,red=3,nir=1"), in_file=5)
+    classifier = random_classifier(SMALL, 12, canvas=Canvas(bands, (12, 12), depth))
+    classifier.save(tmp_path / "model")
+    images = (1 + blobs(3, bands=5)[0]).astype(depth)
+    images[:, 2:6, 3:9] = nodata
+    expected = replace(classifier, any_scale=True).predict(np.ma.masked_equal(images, nodata))
+    for flags, given in [(["--resize"], images), ([], images[..., [3, 1]])]:
+        command(
+            "export", tmp_path / "model", "--out", tmp_path / "m.onnx", "--nodata", nodata, *flags
+        )
+        session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
+        assert_close(session.run(None, {"images": given.astype("f4")})[0], expected, 1e-4)
+
+
+def test_smaller_precisions_are_smaller_and_measured(tmp_path):
+    model = ConvNet((Conv("c", 16, 3), ReLU(), Dense("d", 64), ReLU(), Dense("e", 3)))
+    classifier, data, sizes = random_classifier(model, 12, classes=["0", "1", "2"]), blobs(), {}
+    for precision, most in {"float32": 1e-4, "float16": 0.01, "int8": 0.1}.items():
+        path = tmp_path / f"{precision}.onnx"
+        result = jaxconv.export(classifier, path, data, precision=precision)
+        loss = np.abs(result.exported.losses - result.original.losses).max()
+        assert (
+            precision == "float32" or loss > 1e-5
+        ) and loss < most * result.original.losses.max()
+        sizes[precision] = path.stat().st_size
+    assert [round(sizes["float32"] / size) for size in sizes.values()] == [1, 2, 4]
+    with pytest.raises(jaxconv.UserError, match="give --data"):
+        jaxconv.export(classifier, tmp_path / "m.onnx", precision="int8")
+
+
+def test_weights_beyond_a_files_limit_go_beside_it(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("jaxconv.interop.onnx.graph.MOST_BYTES", 1000)
+    classifier = random_classifier(ConvNet((Dense("d", 3),)), 12)
+    jaxconv.export(classifier, tmp_path / "m.onnx")
+    assert "keep the two together" in capsys.readouterr().err
+    assert sorted(x.name for x in tmp_path.iterdir()) == ["m.onnx", "m.onnx.data"]
+    images = blobs(2)[0]
+    found = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(
+        None, {"images": images.astype("f4")}
+    )
+    assert_close(found[0], classifier.predict(images), 1e-4)

@@ -8,8 +8,11 @@ import jax
 import pytest
 
 from jaxconv import UserError, resources
+from jaxconv.data import open_dataset
+from jaxconv.data.probe import check_same_in_all
 from jaxconv.parallel import devices, gpus
 from jaxconv.parallel.launchers import find_place
+from tests.helpers import blobs
 
 SRUN = {"SLURM_STEP_NUM_TASKS": "8", "SLURM_PROCID": "3", "SLURM_JOB_ID": "7"}
 MPIRUN = {
@@ -80,6 +83,7 @@ def dealt(monkeypatch, processes):
         pytest.param([(x, "wxyz", "0,1,2,3") for x in "ab"], ["0,1,2,3"] * 2, id="a task a node"),
         pytest.param([(x, "wx", "0,1") for x in "abab"], [*"0011"], id="a task a GPU"),
         pytest.param([("a", "wxyz", None)] * 2, ["0,1", "2,3"], id="numbered by flags"),
+        pytest.param([("a", "wx", "-1")] * 2, [], id="hidden"),
     ],
 )
 def test_every_gpu_gets_one_process(monkeypatch, processes, expected):
@@ -115,3 +119,14 @@ def test_processes_on_one_host_divide_the_cores_that_they_share(monkeypatch):
     for others, expected in [([range(16)] * 3, 4), ([range(16, 32)], 16), ([range(8)], 12)]:
         monkeypatch.setattr(resources, "neighbours", [*map(set, others)])
         assert resources.cores() == expected
+
+
+def test_processes_that_list_other_data_are_refused():
+    images, labels = blobs(6)
+    told = []
+    first = SimpleNamespace(count=2, gather=lambda x: told.append(x) or [x, x])
+    check_same_in_all(open_dataset((images, labels)), first)
+    second = SimpleNamespace(count=2, gather=lambda x: [told[0], x])
+    check_same_in_all(open_dataset((images, labels)), second)
+    with pytest.raises(UserError, match="process 1 lists other files or labels"):
+        check_same_in_all(open_dataset((images, labels[::-1])), second)

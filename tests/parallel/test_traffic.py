@@ -82,7 +82,7 @@ def test_gradients_are_sent_in_bfloat16_and_stay_close(name):
     [
         (AlexNet(), 2, 256, "towers"),
         (AlexNet(), 8, 1024, "hybrid"),
-        (AlexNet(), 64, 8192, "towers"),
+        (AlexNet(), 128, 16384, "data"),
         (AlexNet(), 6, 768, "towers"),  # 4,096 outputs do not divide by 6
         (AlexNet(), 3, 384, "data"),
         (ResNet18(), 8, 1024, "data"),

@@ -210,7 +210,7 @@ def test_newer_formats_are_refused(run):
             use()
 
 
-@pytest.mark.parametrize("name", ["run-v1", "run-v2", "run-v3"])
+@pytest.mark.parametrize("name", ["run-v1", "run-v2", "run-v3", "run-v4"])
 def test_what_each_format_stored_opens_and_resumes(tmp_path, name, capsys):
     """Never regenerate these fixtures: add new ones beside them when a format changes."""
     run, stored = (

@@ -134,3 +134,24 @@ Checkpoints.save = lambda *a: save(*a) or print(open("/proc/self/statm").read().
 jaxconv.fit(tiny_net(), blobs(), jaxconv.TrainConfig(steps=10_000, batch_size=8, cache_size="0"))"""
     pages = [int(x) for x in run_python("-c", script).splitlines()[:-1]]
     assert pages[-1] < 1.03 * pages[3]
+
+
+@pytest.mark.slow
+def test_ctrl_c_stops_processes_that_wait_for_each_other(start, tmp_path):
+    script = """
+import sys, time
+from jaxconv.cli.main import main
+from jaxconv.parallel.peers import joined
+from jaxconv.runs import run
+def scan(*_, **__):
+    print("scanning", flush=True)
+    time.sleep(600) if joined().rank else joined().gather()
+run.read_examples = scan
+main()"""
+    pair = start_pair(lambda *given: start(*given, prefix=("-c", script)), tmp_path)
+    for process in pair:
+        assert "scanning\n" in iter(process.stdout.readline, "")
+    time.sleep(0.2)
+    for process in pair:
+        process.send_signal(signal.SIGINT)
+    assert all("Stopped" in finish(process, 130, timeout=20) for process in pair)

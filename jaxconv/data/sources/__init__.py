@@ -23,7 +23,8 @@ Data = str | Path | Dataset | tuple[Any, Any] | Mapping[str, tuple[Any, Any]]
 
 
 def open_dataset(data: Data, **table_options: str | None) -> Dataset:
-    """The options are `file_column`, `label_column`, `split_column` and `image_folder`.
+    """The options are `file_column`, `label_column`, `split_column`, `group_column` and
+    `image_folder`.
 
     >>> jaxconv.data.open_dataset("photos/").classes
     ('cat', 'dog')

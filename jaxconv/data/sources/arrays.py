@@ -69,11 +69,11 @@ def as_images(values: Any, source: str, bands: int = 0) -> np.ndarray | list[np.
             f"{source}: images must be numbers of shape (count, height, width[, bands]), "
             f"not {images.dtype} {images.shape}"
         )
-    _, first, _, last = images.shape
+    _, first, middle, last = images.shape
     stand_ins = {bands, 1, 3} if bands in (1, 3) else {bands}  # grey and colour, for each other
     if first in stand_ins and last not in stand_ins and last > 4:
         images = np.moveaxis(images, 1, 3)
-    elif last != bands and has_bands_first(images.shape[1:]):
+    elif last != bands and (first <= 4 < last or first < middle == last):
         raise UserError(
             f"{source}: {images.shape} seems to have its bands first, and "
             + (f"the model reads {bands}" if bands else "needs .transpose(0, 2, 3, 1)")
@@ -84,11 +84,6 @@ def as_images(values: Any, source: str, bands: int = 0) -> np.ndarray | list[np.
     if wide_integers and images.min() >= 0 and images.max() <= 255:
         return images.astype(np.uint8)
     return images
-
-
-def has_bands_first(shape: tuple[int, ...]) -> bool:
-    """As far as one picture's shape tells."""
-    return len(shape) == 3 and (shape[0] <= 4 < shape[2] or shape[0] < shape[1] == shape[2])
 
 
 def _as_labels(values: Any, source: str) -> np.ndarray:

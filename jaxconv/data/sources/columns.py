@@ -48,6 +48,7 @@ class Columns:
     labels: list[int]
     split: int | None = None
     marked: str | None = None
+    group: int | None = None
 
     def label_in(self, row: list[str]) -> str:
         """Empty if the row has none."""
@@ -149,6 +150,7 @@ def _choose(
     file = take("file", options.file_column, by_heading or images or headed("file"))
     if file is None:
         raise ValueError("no column names image files")
+    group = take("group", options.group_column, [])
     given = options.label_column
     named_labels = given.split(",") if given and _plain(given) not in words else [given]
     likely = headed("label")
@@ -172,13 +174,13 @@ def _choose(
     if options.split_column and split is not None and split not in named:
         marked = split_named_in(headings[split]) or "val"
     if labels:
-        return Columns(headings, file, labels, split, marked)
+        return Columns(headings, file, labels, split, marked, group)
 
     # An index that pandas wrote has no heading, and an id is no class.
     others = [i for i in free if values[i] and words[i] not in ("", "id", "index", "unnamed0")]
     binary = [i for i in others if 2 * [*map(_truth, values[i])].count(None) < len(values[i])]
     if has_header and len(others) > 1 and binary == others:
-        return Columns(headings, file, others, split, marked)
+        return Columns(headings, file, others, split, marked, group)
     if may_lack_labels and has_header and (options.label_column or len(others) > 1):
         others = []
     if not has_header and len(others) == 5 and all(_is_numeric(values[i]) for i in others[1:]):
@@ -187,7 +189,7 @@ def _choose(
         raise ValueError("several columns could be the label")
     if others and has_header:
         note(f"Taking the column {headings[others[0]]!r} for the labels")
-    return Columns(headings, file, others, split, marked)
+    return Columns(headings, file, others, split, marked, group)
 
 
 def _headed(words: list[str], role: str) -> list[int]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from jaxconv.console import note
 from jaxconv.data.dataset import Dataset
+from jaxconv.data.images import Files
 from jaxconv.data.sources.columns import columns_of
 from jaxconv.data.sources.folders import files_in, holds_classes
 from jaxconv.data.sources.lists import Parts, split_files
@@ -26,6 +27,7 @@ class _Rows:
     lines: list[int] = field(default_factory=list)
     paths: list[str] = field(default_factory=list)
     labels: list[str] = field(default_factory=list)
+    groups: list[str] = field(default_factory=list)
     others: dict[int, list[str]] = field(default_factory=lambda: defaultdict(list))
 
 
@@ -80,6 +82,8 @@ def read_table(
         part.lines.append(line)
         part.paths.append(path)
         part.labels.append(sys.intern(label))
+        if columns.group is not None:
+            part.groups.append(sys.intern(row[columns.group]))
         for place in others:
             part.others[place].append(sys.intern(row[place]))
 
@@ -92,10 +96,10 @@ def read_table(
             raise UserError(
                 f"{table}, line {found.lines[found.labels.index('')]}: the label is missing{cure}"
             )
-    return {
-        name: (
-            listed_files(table, name, x.lines, x.paths, [*x.others.values()], options.image_folder),
-            x.labels,
-        )
-        for name, x in parts.items()
-    }
+
+    def images(part: str, found: _Rows) -> Files:
+        folders = [*found.others.values()]
+        files = listed_files(table, part, found.lines, found.paths, folders, options.image_folder)
+        return replace(files, groups=found.groups)
+
+    return {name: (images(name, found), found.labels) for name, found in parts.items()}

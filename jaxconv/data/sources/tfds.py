@@ -21,13 +21,15 @@ from jaxconv.errors import UserError, first_line, reading
 from jaxconv.files import local_path
 
 _FEATURES = "image", "label"
+_OPTIONS = (*_FEATURES, "bands")
 
 
 def read_name(text: str) -> Dataset:
     """`NAME[/CONFIG][:VERSION][:CHOICE,...]`. It is prepared if it is not under TFDS_DATA_DIR.
 
     A prepared folder's path may stand for the name. A choice is a split or a slice, with or
-    without `train=`, `val=` or `test=` before it; or `image=FEATURE`; or `label=FEATURE`.
+    without `train=`, `val=` or `test=` before it; `image=FEATURE`; `label=FEATURE`; or
+    `bands=first|last`.
     """
     name, version, choices = re.fullmatch(  # type: ignore[union-attr]
         r"(?s)([^:]*)(?::(\d+\.[\d*]+\.[\d*]+)(?=:|$))?:?(.*)", text
@@ -84,15 +86,23 @@ def _read(folder: Path, choices: list[str], source: str) -> Dataset:
     import tensorflow_datasets as tfds
 
     features = dict(
-        x.split("=", 1) for x in choices if x.partition("=")[0] in _FEATURES and "=" in x
+        x.split("=", 1) for x in choices if x.partition("=")[0] in _OPTIONS and "=" in x
     )
     wanted = [x for x in choices if x.partition("=")[0] not in features]
     with reading(folder, "a prepared TFDS data set"):
         info = tfds.builder_from_directory(folder).info
+        if (form := getattr(info.file_format, "value", "tfrecord")) not in (
+            "tfrecord",
+            "array_record",
+        ):
+            raise UserError(f"{source} is stored as {form}: prepare it as tfrecord or array_record")
         image, label = (_feature(info, role, features.get(role), source) for role in _FEATURES)
-        parts = {}
+        bands_first, parts = (
+            _has_bands_first(info.features[image], features.get("bands"), source),
+            {},
+        )
         for part, name in _splits(list(info.splits), wanted, source).items():
-            images, labels = read_split(info, _slice(info, name, source), image, label)
+            images, labels = read_split(info, _slice(info, name, source), image, label, bands_first)
             if labels.min() >= 0:
                 parts[part] = images, labels
             elif wanted:
@@ -101,6 +111,25 @@ def _read(folder: Path, choices: list[str], source: str) -> Dataset:
                 note(f"Left out the split {name}: it has images without a label")
     dataset = Dataset.from_labels(folder, parts, info.features[label].names)
     return replace(dataset, inputs=(folder,))
+
+
+def _has_bands_first(feature: Any, chosen: str | None, source: str) -> bool:
+    """A tensor's axes have no names, but two equal sides, or two that vary, are the image's."""
+    import tensorflow_datasets as tfds
+
+    if chosen not in (None, "first", "last"):
+        raise UserError(f"{source}: bands is first or last, not {chosen!r}")
+    if isinstance(feature, tfds.features.Image) or len(feature.shape) == 2:
+        return False
+    first, middle, last = feature.shape
+    if chosen or (first == middle) != (middle == last):
+        return chosen == "first" if chosen else middle == last
+    if (first in range(5)) != (last in range(5)):
+        return first in range(5)
+    raise UserError(
+        f"{source}: where are the bands in its shape {tuple(feature.shape)}? Add the choice "
+        "bands=first or bands=last"
+    )
 
 
 def _slice(info: Any, name: str, source: str) -> Any:
@@ -159,9 +188,12 @@ def _feature(info: Any, role: str, chosen: str | None, source: str) -> str:
         return str(chosen)
     encoded = [name for name in names if isinstance(info.features[name], tfds.features.Image)]
     likely = [name for name in names if name in (info.supervised_keys or ())] or encoded or names
+    kinds = "ClassLabel" if role == "label" else "Image or Tensor"
     if not names:
-        raise UserError(f"{source} has no feature that is one {role} for each example")
+        raise UserError(f"{source} has no feature of the kind {kinds}")
     if chosen or len(likely) > 1:
-        example = f"tfds:NAME:{role}={names[0]}"
-        raise UserError(f"{source}: choose its {role} from {', '.join(names)}, as in {example}")
+        raise UserError(
+            f"{source}: choose its {role} from the {kinds} features, {', '.join(names)}, "
+            f"as in tfds:NAME:{role}={names[0]}"
+        )
     return likely[0]

@@ -4,7 +4,7 @@ import hashlib
 import os
 import zlib
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +13,15 @@ import numpy as np
 from jaxconv.console import progress
 from jaxconv.data import indexes
 from jaxconv.data.images import Records, file_stamp
-from jaxconv.data.sources.arrays import has_bands_first
 from jaxconv.errors import UserError, reading
 
 _RECORDS_AT_ONCE = 256
 _HEADER, _CHECKSUM = 12, 4  # of a TFRecord, whose header begins with its length in 8 bytes
 
 
-def read_split(info: Any, split: Any, image: str, label: str) -> tuple[Records, np.ndarray]:
+def read_split(
+    info: Any, split: Any, image: str, label: str, bands_first: bool
+) -> tuple[Records, np.ndarray]:
     """A split or a slice, with its labels. Each shard is read for those once, and then known."""
     pieces, name = split.file_instructions, f"{info.name}/{split.name}"
     files = [Path(os.fspath(piece.filename)) for piece in pieces]
@@ -37,8 +38,11 @@ def read_split(info: Any, split: Any, image: str, label: str) -> tuple[Records, 
             whole = piece.examples_in_shard
             raise UserError(f"{path} has {count:,} of {whole:,} records: copy or prepare it again")
         rows.append(range(count)[piece.skip :][: piece.take if piece.take >= 0 else None])
-    starts, to_image = np.cumsum([0, *map(len, rows)]), _image_of(info.features[image], image)
-    reader = cache(_array_records)
+    starts, to_image = (
+        np.cumsum([0, *map(len, rows)]),
+        _image_of(info.features[image], image, bands_first),
+    )
+    reader = lru_cache(_most_open_files() // 4)(_array_records)  # there may be three splits
 
     def fetch(index: int) -> bytes | np.ndarray:
         number = int(np.searchsorted(starts, index, "right")) - 1
@@ -52,7 +56,7 @@ def read_split(info: Any, split: Any, image: str, label: str) -> tuple[Records, 
                 return to_image(_features(file.read(end - start - _HEADER - _CHECKSUM)))
 
     labels = [shard["labels"][x.start : x.stop] for shard, x in zip(shards, rows, strict=True)]
-    version = hashlib.sha256(ascii([stamps, rows, image]).encode()).hexdigest()
+    version = hashlib.sha256(ascii([stamps, rows, image, bands_first]).encode()).hexdigest()
     return Records(name, int(starts[-1]), fetch, version), np.concatenate(labels)
 
 
@@ -64,6 +68,10 @@ def _index(path: Path, label: str) -> indexes.Index:
             labels.append(_features(record)[label].int64_list.value[0])
             ends.append(ends[-1] + _HEADER + len(record) + _CHECKSUM)
     return {"labels": np.array(labels, np.int32)} | ({} if is_indexed else {"ends": np.array(ends)})
+
+
+def _most_open_files() -> int:
+    return os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else 512
 
 
 def _array_records(path: Path) -> Any:
@@ -102,7 +110,7 @@ def _features(record: bytes) -> Any:
     return _example_class().FromString(record).features.feature
 
 
-def _image_of(feature: Any, name: str) -> Callable[[Any], bytes | np.ndarray]:
+def _image_of(feature: Any, name: str, bands_first: bool) -> Callable[[Any], bytes | np.ndarray]:
     """From an example's features to an image file's bytes, or to pixels."""
     import imagecodecs
     import tensorflow_datasets as tfds
@@ -129,7 +137,7 @@ def _image_of(feature: Any, name: str) -> Callable[[Any], bytes | np.ndarray]:
                 zlib.decompress(content) if encoding == "zlib" else content, dtype
             )
         pixels = pixels.reshape(features[f"{name}/shape"].int64_list.value if has_shape else shape)
-        return np.moveaxis(pixels, 0, 2) if has_bands_first(pixels.shape) else pixels
+        return np.moveaxis(pixels, 0, 2) if bands_first else pixels
 
     if isinstance(feature, tfds.features.Image):
         return from_file

@@ -1,100 +1,35 @@
-"""A classifier as an ONNX graph, written from its table of layers."""
+"""An ONNX graph, and the nodes for each kind of layer."""
 
-import json
+from contextlib import ExitStack
 from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
-from jaxconv.classifier import Classifier
-from jaxconv.data.bands import COLOURS, ENTROPY
-from jaxconv.errors import UserError, needs_extra
-from jaxconv.files import local_path
-from jaxconv.models import ConvNet
+from jaxconv.errors import UserError
 from jaxconv.models import layers as rows
 from jaxconv.models.layers import Layer, Shape
 from jaxconv.models.table import Branches, Elementwise, Table, is_built_in
 from jaxconv.ops.pooling import window_areas
-from jaxconv.outputs import Outputs
 
-TOLERANCE = 1e-4
-_FITS = {"crop": "scale to cover, then centre", "warp": "stretch", "centre": "centre, unscaled"}
-
-
-def export(classifier: Classifier, path: str | Path, overwrite: bool = False) -> float:
-    """Write `images` (batch, height, width, bands) to `probabilities` and `logits`.
-
-    The file appears only if onnxruntime agrees with jaxconv. Gives the logits' relative difference.
-
-    >>> jaxconv.interop.onnx.export(jaxconv.load("runs/photos"), "photos.onnx", True) < 1e-4
-    True
-    """
-    onnx, runtime = (needs_extra(name, "Exporting") for name in ("onnx", "onnxruntime"))
-    if not isinstance(classifier.model, ConvNet) or type(classifier) is not Classifier:
-        raise UserError("only a network made from a table of layers can be exported")
-    outputs, path = Outputs("export", overwrite), local_path(path)
-    outputs.check(path)
-    graph, preprocessing = _Graph(onnx, classifier.variables), classifier.preprocessing
-    shape, names = preprocessing.input_shape, preprocessing.canvas.bands.names
-    # Whichever order the weights read colours in, the file takes red, green, blue.
-    given = COLOURS if sorted(names) == sorted(COLOURS) else names
-    order, mean = [given.index(name) for name in names], np.array(preprocessing.mean)
-    if preprocessing.mean_image is not None:
-        top, left = preprocessing.centre
-        mean = preprocessing.mean_image[top : top + shape[0], left : left + shape[1]]
-    x = graph.add("Sub", graph.add("Gather", "images", np.array(order), axis=3), mean)
-    x = graph.add("Transpose", graph.add("Div", x, np.array(preprocessing.std)), perm=[0, 3, 1, 2])
-    graph.add("Identity", graph.table(classifier.model.layers, x, shape), output="logits")
-    graph.add("Softmax", "logits", output="probabilities", axis=1)
-    model = graph.model(shape, len(classifier.classes))
-    onnx.helper.set_model_props(model, _metadata(classifier, given))
-
-    noise = np.random.default_rng(0).uniform(-2, 2, (2, *shape))
-    pixels = (noise * np.maximum(preprocessing.std, np.abs(mean) / 2) + mean).astype(np.float32)
-    with jax.default_matmul_precision("highest"):
-        inputs = ((pixels - mean) / np.array(preprocessing.std)).astype(np.float32)
-        expected = np.asarray(jax.jit(classifier.model.apply)(classifier.variables, inputs))
-    with outputs.writing(path) as draft:
-        draft.write_bytes(model.SerializeToString())
-        session = runtime.InferenceSession(draft, providers=["CPUExecutionProvider"])
-        (found,) = session.run(["logits"], {"images": pixels[..., np.argsort(order)].copy()})
-        difference = float(np.abs(found - expected).max() / max(np.abs(expected).max(), 1e-30))
-        if not difference <= TOLERANCE:
-            raise UserError(
-                f"onnxruntime differs from jaxconv by {difference:.1e}: nothing written"
-            )
-    return difference
+FLOAT, INT64, FLOAT16 = 1, 7, 10  # ONNX's numbers for these types
+MOST_BYTES = 2 * 10**9  # in one file: a protobuf message holds 2 GiB
+_SMALL_BYTES = 1024
 
 
-def _metadata(classifier: Classifier, bands: tuple[str, ...]) -> dict[str, str]:
-    preprocessing, canvas = classifier.preprocessing, classifier.preprocessing.canvas
-    sources = dict(zip(canvas.bands.names, canvas.bands.sources, strict=True))
-    rule = {
-        "size": canvas.scaled_to or canvas.size,
-        "fit": _FITS[canvas.fit],
-        "filter": f"{canvas.interpolation}, antialiased",
-        "then_crop": preprocessing.crop,
-        "crop_offset": np.add(preprocessing.centre, canvas.offset).tolist(),
-    }
-    facts = {
-        "classes": classifier.classes,
-        "resize": rule,
-        "bands": {name: sources[name] for name in bands},
-        "pixels": f"the file's own {canvas.depth} values, as float32"
-        + "; entropy is in 32nds of a bit" * (ENTROPY in sources.values()),
-    }
-    return {name: json.dumps(value) for name, value in facts.items()}
-
-
-class _Graph:
+class Graph:
     """Nodes in ONNX's NCHW order. Shapes stay in the table's HWC order."""
 
-    def __init__(self, onnx: Any, variables: dict[str, Any]) -> None:
-        self.onnx, self.variables = onnx, variables
+    def __init__(self, onnx: Any, variables: dict[str, Any], opset: int) -> None:
+        self.onnx, self.variables, self.opset = onnx, variables, opset
+        self.float_type: type = np.float32
         self.nodes: list[Any] = []
-        self.constants: list[Any] = []
+        self.constants: dict[str, np.ndarray] = {}
+
+    @property
+    def is_large(self) -> bool:
+        return sum(array.nbytes for array in self.constants.values()) > MOST_BYTES
 
     def add(self, kind: str, *inputs: str | np.ndarray, output: str = "", **settings: Any) -> str:
         names = [x if isinstance(x, str) else self._constant(np.asarray(x)) for x in inputs]
@@ -102,18 +37,40 @@ class _Graph:
         self.nodes.append(self.onnx.helper.make_node(kind, names, [output], **settings))
         return output
 
-    def model(self, shape: Shape, classes: int) -> Any:
-        helper = self.onnx.helper
+    def save(self, path: Path, shape: tuple, classes: int, metadata: dict[str, str]) -> None:
+        """A large one's weights go into PATH.data."""
+        helper, tensors = self.onnx.helper, []
+        with ExitStack() as stack:
+            beside = path.with_name(f"{path.name}.data")
+            data = stack.enter_context(beside.open("wb")) if self.is_large else None
+            for name, array in self.constants.items():
+                is_outside = data and array.nbytes > _SMALL_BYTES
+                tensors.append(
+                    self._written(data, name, array)
+                    if is_outside
+                    else self.onnx.numpy_helper.from_array(array, name)
+                )
 
-        def value(name: str, *dims: int) -> Any:
-            return helper.make_tensor_value_info(
-                name, self.onnx.TensorProto.FLOAT, ["batch", *dims]
-            )
+        def value(name: str, *dims: int | str) -> Any:
+            return helper.make_tensor_value_info(name, FLOAT, ["batch", *dims])
 
         ends = [value("images", *shape)], [value(x, classes) for x in ("probabilities", "logits")]
-        graph = helper.make_graph(self.nodes, "classifier", *ends, self.constants)
-        opsets = [helper.make_opsetid("", 17)]
-        return helper.make_model(graph, opset_imports=opsets, ir_version=8, producer_name="jaxconv")
+        graph = helper.make_graph(self.nodes, "classifier", *ends, tensors)
+        opsets = [helper.make_opsetid("", self.opset)]
+        model = helper.make_model(
+            graph, opset_imports=opsets, ir_version=8, producer_name="jaxconv"
+        )
+        helper.set_model_props(model, metadata)
+        path.write_bytes(model.SerializeToString())
+
+    def _written(self, file: Any, name: str, array: np.ndarray) -> Any:
+        kind, proto = self.onnx.helper.np_dtype_to_tensor_dtype(array.dtype), self.onnx.TensorProto
+        tensor = proto(name=name, dims=array.shape, data_type=kind, data_location=proto.EXTERNAL)
+        place = {"location": Path(file.name).name, "offset": file.tell(), "length": array.nbytes}
+        for key, value in place.items():
+            tensor.external_data.add(key=key, value=str(value))
+        file.write(np.ascontiguousarray(array).data)
+        return tensor
 
     def table(self, layers: Table, x: str, shape: Shape) -> str:
         for layer in layers:
@@ -195,9 +152,12 @@ class _Graph:
         return x
 
     def _constant(self, array: np.ndarray) -> str:
-        array = array.astype(np.int64 if array.dtype.kind == "i" else np.float32, copy=False)
-        self.constants.append(self.onnx.numpy_helper.from_array(array, f"c{len(self.constants)}"))
-        return str(self.constants[-1].name)
+        name, kind = (
+            f"c{len(self.constants)}",
+            np.int64 if array.dtype.kind == "i" else self.float_type,
+        )
+        self.constants[name] = array.astype(kind, copy=False)
+        return name
 
 
 def _by_channel(values: np.ndarray, shape: Shape) -> np.ndarray:
