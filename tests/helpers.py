@@ -111,7 +111,7 @@ def drafted(data, start=None, config=None, **settings):
     facts = Facts.from_sample(open_dataset(data), config.bands)
 
     def plan_for(facts):
-        return make_plan(config, start, facts, "float32", None, None)
+        return make_plan(config, start, facts, config.precision or "float32", None, None)
 
     return plan_for(facts), facts, plan_for, start
 

@@ -1,6 +1,7 @@
 """A classified scene, and its files: a GeoTIFF, the classes' areas and a preview."""
 
-import warnings
+import re
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from jaxconv.analysis.scenes import Axis
+from jaxconv.analysis.scenes import Axis, without_georeference_warnings
 from jaxconv.console import printable
 from jaxconv.data.sampling import in_order
 from jaxconv.evaluation import plots
@@ -16,6 +17,15 @@ from jaxconv.evaluation.pages import readable
 from jaxconv.outputs import Outputs, write_csv
 
 _BLOCK, _MOST_IN_LEGEND = 256, 20
+_USUAL_HUES = {  # places in Matplotlib's tab20
+    "water|sea|lake|river": (0, 18, 1, 19),
+    "road|highway|street": (14, 15),
+    "forest|tree|wood": (4,),
+    "grass|pasture|vegetation|meadow|shrub": (5, 16),
+    "crop|field|agri": (3, 2, 17),
+    "urban|buil|resid|indust|town": (6, 8, 7),
+    "bare|barren|soil|sand": (10, 11),
+}
 
 
 def files_of(path: Path) -> list[Path]:
@@ -70,15 +80,20 @@ class ClassMap:
     def write(self, path: Path, outputs: Outputs) -> None:
         raster, names, areas, preview = files_of(path)
         outputs.check(raster, names, areas, preview)
-        with outputs.writing(raster) as partial:
-            self._write_raster(partial)
+        with (
+            outputs.writing(raster) as partial,
+            outputs.writing(preview) as picture,
+            without_georeference_warnings(),
+            ThreadPoolExecutor(1) as thread,
+        ):
+            written = thread.submit(self._write_raster, partial)
+            self.figure().savefig(picture, format="png", pil_kwargs={"compress_level": 1})
+            written.result()
         with outputs.writing(names) as partial:
             ElementTree.ElementTree(self._category_names()).write(partial, "utf-8")
         with outputs.writing(areas) as partial:
             rows = self.areas()
             write_csv(partial, [list(rows[0]), *(list(row.values()) for row in rows)])
-        with outputs.writing(preview) as partial:
-            self.figure().savefig(partial, format="png")
 
     def figure(self) -> Any:
         """The scene, its classes and their confidence."""
@@ -88,7 +103,7 @@ class ClassMap:
         rows, columns = (np.arange(0, side, self.preview_step) for side in (height, width))
         cells = np.ix_(self.down.cells_of(rows), self.across.cells_of(columns))
         valid = np.unpackbits(self.valid[rows], 1)[:, columns]
-        colours = _colours(len(self.names))
+        colours = _colours(self.names)
         figure, axes = plots.panels(3, (13, 1.7 + np.clip(4.2 * height / width, 1, 8)))
         for panel, pixels in zip(axes, (self.preview, colours[self.classes[cells]]), strict=False):
             panel.imshow(np.dstack([pixels, 255 * valid]), interpolation="nearest")
@@ -123,24 +138,18 @@ class ClassMap:
         profile = {"count": 2, "dtype": kind, "nodata": nodata, "photometric": "palette"}
         profile |= {"tiled": True, "compress": "deflate", "zlevel": 1, "interleave": "band"}
         with (
-            warnings.catch_warnings(),
             rasterio.Env(GDAL_PAM_ENABLED=False, GDAL_CACHEMAX=64 << 20),
-        ):
-            warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
-            with rasterio.open(
+            rasterio.open(
                 path, "w", "GTiff", width, height, **profile, **self.georeference
-            ) as file:
-                file.write_colormap(
-                    1, dict(enumerate(map(tuple, _colours(len(self.names)).tolist())))
-                )
-                file.descriptions = "class", "confidence, in percent"
-                file.update_tags(
-                    1, **{f"class_{i}": printable(x) for i, x in enumerate(self.names)}
-                )
-                for rows in in_order(height, _BLOCK):
-                    strip = bands[:, self.down.cells_of(rows)].repeat(widths, 2)
-                    np.copyto(strip, nodata, where=np.unpackbits(self.valid[rows], 1, width) == 0)
-                    file.write(strip, window=((rows[0], rows[-1] + 1), (0, width)))
+            ) as file,
+        ):
+            file.write_colormap(1, dict(enumerate(map(tuple, _colours(self.names).tolist()))))
+            file.descriptions = "class", "confidence, in percent"
+            file.update_tags(1, **{f"class_{i}": printable(x) for i, x in enumerate(self.names)})
+            for rows in in_order(height, _BLOCK):
+                strip = bands[:, self.down.cells_of(rows)].repeat(widths, 2)
+                np.copyto(strip, nodata, where=np.unpackbits(self.valid[rows], 1, width) == 0)
+                file.write(strip, window=((rows[0], rows[-1] + 1), (0, width)))
 
     def _category_names(self) -> ElementTree.Element:
         root = ElementTree.Element("PAMDataset")
@@ -151,13 +160,22 @@ class ClassMap:
         return root
 
 
-def _colours(count: int) -> np.ndarray:
-    """(count, 3) in 8 bits."""
+def _colours(names: list[str]) -> np.ndarray:
+    """(classes, 3) in 8 bits. All differ, and water, woods and the like get their usual hues."""
     from matplotlib import colormaps
     from matplotlib.colors import hsv_to_rgb
 
-    paired, later = np.array(colormaps["tab20"](range(20)))[:, :3], np.arange(max(count - 20, 0))
+    later = np.arange(max(len(names) - 20, 0))
     others = np.column_stack([later * 0.618 % 1, 0.45 + later % 3 / 4, 0.95 - later % 4 / 8])
-    return (255 * np.vstack([paired[::2], paired[1::2], hsv_to_rgb(others)])[:count]).astype(
-        np.uint8
-    )
+    palette = np.vstack([colormaps["tab20"](range(20))[:, :3], hsv_to_rgb(others)])
+    chosen: dict[int, int] = {}
+    for number, name in enumerate(names):
+        usual = (
+            x for words, hues in _USUAL_HUES.items() if re.search(words, name.lower()) for x in hues
+        )
+        if (hue := next((x for x in usual if x not in chosen.values()), None)) is not None:
+            chosen[number] = hue
+    order = [*range(0, 20, 2), *range(1, 20, 2), *range(20, len(palette))]
+    free = (x for x in order if x not in chosen.values())
+    hues = [chosen[number] if number in chosen else next(free) for number in range(len(names))]
+    return (255 * palette[hues]).astype(np.uint8)  # type: ignore[no-any-return]

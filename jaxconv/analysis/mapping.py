@@ -1,9 +1,11 @@
 """Classifying a scene, patch by patch."""
 
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import replace
-from itertools import islice, product
+from itertools import product
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +17,7 @@ from jaxconv.data import scales
 from jaxconv.data.canvas import Size
 from jaxconv.data.images import Arrays
 from jaxconv.data.picture import Picture
-from jaxconv.data.sampling import prefetched, spread
+from jaxconv.data.sampling import in_background, spread
 from jaxconv.data.screening import OR_ANY_SCALE
 from jaxconv.errors import UserError
 from jaxconv.evaluation import pictures
@@ -38,32 +40,17 @@ def classify_scene(
     classifier, grid = replace(classifier, any_scale=True), (len(down.starts), len(across.starts))
     classes, confidence = np.full(grid, -1, np.int32), np.zeros(grid, np.float32)
     reader = _Patches(classifier, scene, down, across)
-    patches, each = (
-        iter(reader),
-        prod(patch) * scene.count * np.dtype(scene.file.dtypes[0]).itemsize,
-    )
-    count = 1 << max(_BYTES_AT_ONCE // each, 8).bit_length() - 1  # whole batches
-
-    def next_patches(_: object) -> tuple[list[Size], Arrays]:
-        found = dict(islice(patches, count))
-        is_whole = found and not any(map(np.ma.isMaskedArray, found.values()))
-        pixels = np.stack([*found.values()]) if is_whole else [*found.values()]
-        return [*found], Arrays(pixels, f"{scene.path}, patch")
-
-    with progress("Mapping", classes.size, is_alone=True) as update:
-        for cells, images in prefetched(next_patches, range(classes.size // count + 1), 1):
-            if cells:
-                scores, places = (
-                    np.concatenate([*classifier.log_probabilities(images)]),
-                    zip(*cells, strict=True),
-                )
-                if np.isnan(scores).any():
-                    raise UserError("the model's outputs are not finite: its weights have diverged")
-                classes[at := tuple(places)], confidence[at] = (
-                    scores.argmax(1),
-                    np.exp(scores.max(1)),
-                )
-                update(reader.done)
+    with (
+        progress("Mapping", classes.size, is_alone=True) as update,
+        closing(in_background(reader.in_parts())) as parts,
+    ):
+        for cells, pixels in parts:
+            images = Arrays(pixels, f"{scene.path}, patch")
+            scores = np.concatenate([*classifier.log_probabilities(images)])
+            if np.isnan(scores).any():
+                raise UserError("the model's outputs are not finite: its weights have diverged")
+            classes.flat[cells], confidence.flat[cells] = scores.argmax(1), np.exp(scores.max(1))
+            update(reader.done)
     if (classes < 0).all():
         raise UserError(f"{scene.path}: every pixel is missing")
     file = scene.file
@@ -96,7 +83,32 @@ class _Patches:
         self.step = -(-max(height, width) // _PREVIEW_SIDE)
         self.preview = np.zeros((-(-height // self.step), -(-width // self.step), 3), np.uint8)
 
-    def __iter__(self) -> Iterator[tuple[Size, np.ndarray]]:
+    def in_parts(self) -> Iterator[tuple[list[int], Any]]:
+        """Cells and their patches, in whole batches. Those with missing pixels go apart."""
+        shape, kind = (
+            (self.down.side, self.across.side, self.scene.count),
+            self.scene.file.dtypes[0],
+        )
+        count = (
+            1 << max(_BYTES_AT_ONCE // (prod(shape) * np.dtype(kind).itemsize), 8).bit_length() - 1
+        )
+        cells, pixels, masked = list[int](), np.empty((count, *shape), kind), {}
+        for cell, patch in self._patches():
+            if np.ma.isMaskedArray(patch):
+                masked[cell] = patch.copy()
+            else:
+                pixels[len(cells)] = patch
+                cells.append(cell)
+            if len(cells) == count:
+                yield cells, pixels
+                cells, pixels = [], np.empty_like(pixels)
+            if len(masked) == count:
+                yield [*masked], [*masked.values()]
+                masked = {}
+        rest = (cells, pixels[: len(cells)]), ([*masked], [*masked.values()])
+        yield from (part for part in rest if part[0])
+
+    def _patches(self) -> Iterator[tuple[int, np.ndarray]]:
         down, across, (height, width) = self.down, self.across, self.scene.window_shape
         for cell_rows, rows in down.parts(height):
             top, bottom = down.edges[[cell_rows.start, cell_rows.stop]]
@@ -104,7 +116,7 @@ class _Patches:
             for cell_columns, columns in across.parts(width):
                 window = self.scene.read(rows, columns)
                 if (missing := self.preprocessing.canvas.missing_bands(window.missing)) is not None:
-                    valid[:, columns] = ~missing.all(2)
+                    valid[:, columns] = ~_in_all_bands(missing)
                 self._add_to_preview(window, rows, columns)
                 for i, j in product(
                     range(cell_rows.start, cell_rows.stop),
@@ -117,7 +129,10 @@ class _Patches:
                     )
                     y, x = down.starts[i] - rows.start, across.starts[j] - columns.start
                     if self.counts[i, j]:
-                        yield (i, j), _cut(window, np.s_[y : y + down.side, x : x + across.side])
+                        yield (
+                            i * len(across.starts) + j,
+                            _cut(window, np.s_[y : y + down.side, x : x + across.side]),
+                        )
             self.valid[top:bottom] = np.packbits(valid[top - rows.start : bottom - rows.start], 1)
 
     def _add_to_preview(self, window: Picture, rows: slice, columns: slice) -> None:
@@ -132,12 +147,20 @@ class _Patches:
             place[: len(part), : part.shape[1]] = pictures.visible(pixels, self.preprocessing)
 
 
+def _in_all_bands(missing: np.ndarray) -> np.ndarray:
+    """`missing.all(2)`, which is slow along so short an axis."""
+    return (
+        np.ascontiguousarray(missing).view(f"S{missing.shape[2]}")[..., 0]
+        == b"\1" * missing.shape[2]
+    )  # type: ignore[no-any-return]
+
+
 def _cut(window: Picture, place: tuple[slice, slice]) -> np.ndarray:
-    """A copy, so that the window can be freed, masked if it has missing pixels."""
-    pixels = window.pixels[place].copy()
+    """Masked, if it has missing pixels."""
+    pixels = window.pixels[place]
     if window.missing is None or not (missing := window.missing[place]).any():
         return pixels
-    return np.ma.array(pixels, mask=np.broadcast_to(missing, pixels.shape).copy())
+    return np.ma.array(pixels, mask=np.broadcast_to(missing, pixels.shape))
 
 
 def _patch_size(classifier: Classifier) -> Size:

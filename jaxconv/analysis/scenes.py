@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from math import isqrt
@@ -127,13 +127,21 @@ class Scene:
         return np.full(len(rows), nominal) if is_nominal else true
 
 
+def without_georeference_warnings() -> AbstractContextManager:
+    from rasterio.errors import NotGeoreferencedWarning
+
+    return warnings.catch_warnings(action="ignore", category=NotGeoreferencedWarning)
+
+
 @contextmanager
 def opened(path: Path, bands: Bands, nodata: float | None) -> Iterator[Scene]:
     rasterio = needs_extra("rasterio", "Mapping")
     if not path.is_file():
         raise UserError(f"{path}: no such file. Give one file that holds all of the scene's bands")
-    with rasterio.Env(GDAL_CACHEMAX=_GDAL_CACHE_BYTES), warnings.catch_warnings():
-        warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
+    with (
+        rasterio.Env(GDAL_CACHEMAX=_GDAL_CACHE_BYTES, GTIFF_DIRECT_IO=True),
+        without_georeference_warnings(),
+    ):
         with reading(path, "a scene"):
             file = rasterio.open(path)
         with file:

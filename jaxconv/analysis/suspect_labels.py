@@ -1,12 +1,12 @@
 """Likely wrong labels: those that out-of-fold predictions from a network's features doubt."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
+from math import exp, prod
 
 import numpy as np
 
 from jaxconv.analysis.boosting import feature_layer
-from jaxconv.calibration import Calibration
+from jaxconv.analysis.ridge import out_of_fold_scores
 from jaxconv.classifier import Classifier
 from jaxconv.console import note
 from jaxconv.data import Dataset, copies
@@ -15,21 +15,18 @@ from jaxconv.data.cache import Storage
 from jaxconv.data.canvas import Canvas
 from jaxconv.data.footprints import Ground
 from jaxconv.data.groups import folds_of_groups, group_numbers, groups_in_table
-from jaxconv.data.images import Images, path_of
-from jaxconv.data.loader import Loader
+from jaxconv.data.images import path_of
 from jaxconv.data.preprocessing import Preprocessing
 from jaxconv.data.probe import probe
-from jaxconv.data.sampling import in_order
 from jaxconv.data.survey import band_statistics, records_of, without_unreadable
 from jaxconv.errors import UserError
 from jaxconv.evaluation import pages, pictures
-from jaxconv.models import ConvNet
+from jaxconv.models import ConvNet, table
 from jaxconv.planning import transfer
 from jaxconv.planning.defaults import with_colours
 
-FOLDS, MOST_SHOWN = 5, 120
-_PENALTIES = 0.01, 0.1, 0.3, 1, 3, 10  # for standardised features, and for each image
-_ROWS_AT_ONCE = 8192
+FOLDS, MOST_SHOWN = 10, 120
+_LEAST_GROUPS, _MOST_FEATURES = 5, 8192
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +58,7 @@ class Suspects:
         return [row for row in self.rows if row.is_doubted]
 
     def page(self) -> bytes:
-        shown = zip(self.rows, self.pictures, strict=False)
+        shown = zip(self.doubted, self.pictures, strict=False)
         return pages.render("suspects", title="Suspect labels", found=self, shown=[*shown])
 
 
@@ -74,87 +71,64 @@ def find(
     is_default: bool,
 ) -> Suspects:
     """The default network is fitted to the data's size and bands. Any other is used as it is."""
-    if not isinstance(network.model, ConvNet):
-        raise UserError("features need a network made from a table of layers")
-    layer, parts = feature_layer(network.model), list(dataset.splits)
-    canvas = (
-        _canvas_for(network, dataset, image_size) if is_default else network.preprocessing.canvas
-    )
-    if skip_unreadable:
-        dataset = without_unreadable(dataset, canvas)
-    splits = Storage().with_caches(dataset, [(name, canvas) for name in parts]).splits.values()
-    surveys = [records_of(split.images, canvas) for split in splits]
-    records, labels = np.concatenate(surveys), np.concatenate([x.labels for x in splits])
-    sources = [
-        (part, x.images, i) for part, x in zip(parts, splits, strict=True) for i in range(len(x))
-    ]
-    network = _adapted(network, canvas, records) if is_default else network
+    layer, canvas = _feature_layer(network), network.preprocessing.canvas
+    canvas = _canvas_for(network, dataset, image_size) if is_default else canvas
+    dataset = Storage().with_caches(dataset, [(name, canvas) for name in dataset.splits])
+    splits = (without_unreadable(dataset, canvas) if skip_unreadable else dataset).splits
+    records = np.concatenate([records_of(x.images, canvas) for x in splits.values()])
+    labels = np.concatenate([x.labels for x in splits.values()])
+    named = [name for x in splits.values() for name in groups_in_table(x.images)]
+    ground, same = Ground(records["footprint"]), copies.picture_numbers(records, labels)[0]
+    groups = group_numbers(same, ground.clusters(ground.places, 1 / FOLDS), named)
+    if len(np.unique(groups)) < _LEAST_GROUPS or len(np.unique(labels)) < 2:
+        raise UserError(f"{dataset.source} needs two classes, and {_LEAST_GROUPS} images or groups")
     if (known := copies.among(records["fingerprint"], network.trained_on.fingerprints)).any():
         note(f"The model has learned {known.sum():,} of these labels, so it will doubt them less")
 
-    features = np.concatenate(
-        [x for split in splits for x in network.activations(split.images, layer)]
-    )
+    network = _adapted(network, canvas, records) if is_default else network
+    features = np.vstack([y for x in splits.values() for y in network.activations(x.images, layer)])
     if is_default and canvas.bands.in_file > 3:  # the network looks at the colours alone
-        features = np.hstack([features, records["mean"], np.sqrt(records["variance"])])
-    ground, same = Ground(records["footprint"]), copies.picture_numbers(records, labels)[0]
-    named = [name for split in splits for name in groups_in_table(split.images)]
-    groups = group_numbers(same, ground.clusters(ground.places, 1 / FOLDS), named)
-    if len(np.unique(groups)) < FOLDS or len(np.unique(labels)) < 2:
-        raise UserError(
-            f"{dataset.source} needs two classes, and {FOLDS} different images or groups"
-        )
-    folds = folds_of_groups(labels, groups, FOLDS, seed, None)
-    scores = out_of_fold_scores(features, labels, folds, len(dataset.classes))
+        levels = np.hstack([records["mean"], np.sqrt(records["variance"])])
+        features = np.hstack([features, levels / levels.std(0).clip(1e-30) * features.std()])
+    folds, classes = folds_of_groups(labels, groups, FOLDS, seed, None), dataset.classes
+    given, suggested, rival = _doubts(features, labels, len(classes), folds)
 
-    rows, classes = np.arange(len(labels)), dataset.classes
-    given = scores[rows, labels]
-    scores[rows, labels] = -np.inf
-    suggested, rival = scores.argmax(1), scores.max(1)
-    order = np.argsort(given - rival, kind="stable").tolist()
-    found = [
-        Suspect(
-            path_of(*sources[i][1:]),
-            sources[i][0],
-            classes[labels[i]],
-            round(float(np.exp(given[i])), 6),
-            classes[suggested[i]],
-            round(float(np.exp(rival[i])), 6),
-        )
-        for i in order
-    ]
-    shown = [_shown(network, *sources[i][1:]) for i in order[:MOST_SHOWN] if rival[i] > given[i]]
-    return Suspects(dataset.source, found, shown)
+    sources = [(name, x.images, i) for name, x in splits.items() for i in range(len(x))]
+    rows, shown = [], list[np.ndarray]()
+    for i in np.argsort(given, kind="stable").tolist():
+        name, images, index = sources[i]
+        own = classes[labels[i]], round(exp(given[i]), 6)
+        other = classes[suggested[i]], round(exp(rival[i]), 6)
+        rows.append(Suspect(path_of(images, index), name, *own, *other))
+        if rows[-1].is_doubted and len(shown) < MOST_SHOWN:
+            pixels = network.canvases(images, np.array([index]))[0]
+            shown.append(pictures.visible(pixels, network.preprocessing))
+    return Suspects(dataset.source, rows, shown)
 
 
-def out_of_fold_scores(
-    features: np.ndarray, labels: np.ndarray, folds: np.ndarray, classes: int
-) -> np.ndarray:
-    """Log-probabilities by ridge regression, each from the other folds. It has a closed form."""
-    mean, std = features.mean(0, np.float64), features.std(0, np.float64).clip(1e-6)
+def _doubts(
+    features: np.ndarray, labels: np.ndarray, classes: int, folds: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The label's log-probability, the likeliest other class, and that one's.
 
-    def parts(fold: int) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """Rows, their features beside a bias that is hardly penalised, and their one-hot labels."""
-        members = np.flatnonzero(folds == fold)
-        for rows in map(members.__getitem__, in_order(len(members), _ROWS_AT_ONCE)):
-            x = np.column_stack([(features[rows] - mean) / std, np.full(len(rows), 100)])
-            yield rows, x, (labels[rows, None] == np.arange(classes)).astype(float)
+    A second fit leaves out what the first doubts most, which is up to a tenth of the images.
+    """
+    rows, trusted = np.arange(len(labels)), np.ones(len(labels), bool)
+    for _ in range(2):
+        scores = out_of_fold_scores(features, labels, classes, folds, trusted)
+        given, scores[rows, labels] = scores[rows, labels], -np.inf
+        margin = given - scores.max(1)
+        trusted = margin >= min(np.quantile(margin, 0.1), -1.5)
+    return given, scores.argmax(1), scores.max(1)
 
-    numbers = np.unique(folds).tolist()
-    grams = {k: sum(x.T @ x for _, x, _ in parts(k)) for k in numbers}
-    targets = {k: sum(x.T @ y for _, x, y in parts(k)) for k in numbers}
-    errors, weights = np.zeros(len(_PENALTIES)), {}
-    for k in numbers:
-        values, vectors = np.linalg.eigh(sum(grams.values()) - grams[k])
-        rotated = vectors.T @ (sum(targets.values()) - targets[k])
-        weights[k] = [vectors @ (rotated / (values + p * len(labels))[:, None]) for p in _PENALTIES]
-        errors += [(w * (grams[k] @ w - 2 * targets[k])).sum() for w in weights[k]]
-    scores = np.empty((len(labels), classes), np.float32)
-    for k in numbers:
-        for rows, x, _ in parts(k):
-            scores[rows] = x @ weights[k][errors.argmin()]
-    scores = Calibration(0.1).applied(scores)  # about the scale at which they are logits
-    return Calibration.fit([scores], labels, np.ones(len(labels), bool)).applied(scores)
+
+def _feature_layer(network: Classifier) -> str:
+    if not isinstance(model := network.model, ConvNet):
+        raise UserError("features need a network made from a table of layers")
+    layer, shape = feature_layer(model), network.preprocessing.input_shape
+    if (count := prod(table.output_shape(model.up_to(layer).layers, shape))) > _MOST_FEATURES:
+        raise UserError(f"{layer} gives {count:,} features, and the limit is {_MOST_FEATURES:,}")
+    return layer
 
 
 def _canvas_for(network: Classifier, dataset: Dataset, side: int | None) -> Canvas:
@@ -171,8 +145,3 @@ def _adapted(network: Classifier, canvas: Canvas, records: np.ndarray) -> Classi
     preprocessing = transfer.preprocessing_for(network, own)
     model, variables, *_ = transfer.adapted(network, network.classes, preprocessing)
     return Classifier(model, variables, preprocessing, network.classes, any_scale=True)
-
-
-def _shown(network: Classifier, images: Images, index: int) -> np.ndarray:
-    canvas = Loader(images, network.preprocessing)(np.array([index]))[0]
-    return pictures.visible(canvas, network.preprocessing)

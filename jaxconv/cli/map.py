@@ -34,7 +34,7 @@ def main(
         any_scale: Do not refuse a scene whose values are unlike training's.
 
     Examples:
-        jaxconv map runs/photos scene.tif --out classes.tif --stride 8
+        jaxconv map runs/photos scene.tif --out map.tif --stride 8
     """
     check_positive(devices=devices)
     chosen = jaxconv.find_devices(devices)

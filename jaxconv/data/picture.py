@@ -57,8 +57,10 @@ class Picture:
         if self.pixels.dtype.kind == "f":
             missing = either(missing, ~np.isfinite(self.pixels))
         if self.nodata is not None:
+            is_whole = self.pixels.dtype.kind in "ui" and float(self.nodata).is_integer()
+            marker = int(self.nodata) if is_whole else self.nodata  # or pixels would become floats
             with np.errstate(over="ignore"):  # a float64's marker on float32 pixels
-                missing = either(missing, self.pixels == self.nodata)
+                missing = either(missing, self.pixels == marker)
         return missing if missing is not None and missing.any() else None
 
 

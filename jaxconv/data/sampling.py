@@ -3,7 +3,9 @@
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import lru_cache
+from itertools import repeat
 from typing import TypeVar
 
 import numpy as np
@@ -46,3 +48,10 @@ def prefetched(
         yield from in_parallel(load, items, threads, ahead)
     finally:  # an endless one may be left open until Python exits, when threads cannot be joined
         threads.shutdown(wait=not is_finalizing())
+
+
+def in_background(items: Iterator[T]) -> Generator[T, None, None]:
+    """The same items, each made in another thread while the last is in use. None ends them."""
+    with closing(prefetched(lambda _: next(items, None), repeat(None), 1)) as ahead:
+        while (item := next(ahead)) is not None:
+            yield item

@@ -29,15 +29,13 @@ def shown_bands(preprocessing: Preprocessing) -> list[int]:
 def visible(pixels: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
     """Deep colours share one scale from black, which keeps their hues. Others are stretched."""
     shown = shown_bands(preprocessing)
-    pixels, (mean, std) = (
-        pixels[..., shown],
-        np.array([preprocessing.mean, preprocessing.std])[:, shown],
-    )
+    pixels = pixels[..., shown]
     if preprocessing.canvas.depth != "uint8":
-        is_light = colour_bands(preprocessing) and (mean > std / 2).all()
-        pixels = (
-            255 * pixels / (mean + 3 * std).max() if is_light else 128 + 51 * (pixels - mean) / std
-        )
+        mean, std = np.array([preprocessing.mean, preprocessing.std])[:, shown]
+        if colour_bands(preprocessing) and (mean > std / 2).all():
+            pixels = pixels / (mean + 3 * std).max() * 255 + 0.5
+        else:
+            pixels = 128 + 51 * (pixels - mean) / std
     return pixels.clip(0, 255).astype(np.uint8)
 
 

@@ -6,6 +6,7 @@ import pytest
 import rasterio
 
 import jaxconv
+from benchmarks import mapping as benchmark
 from jaxconv import UserError
 from jaxconv.analysis import mapping, scenes
 from jaxconv.models import ConvNet
@@ -111,3 +112,8 @@ def test_areas_in_degrees_shrink_with_the_latitude_and_alpha_is_a_mask(tmp_path)
     found = jaxconv.map_scene(classifier, write_geotiff(tmp_path / "a.tif", pixels, **place))
     by_the_ellipsoid = 24 * 18 * 11.141 * 5.580 / 1e6  # 1e-4 degrees at 60 north, in metres
     assert sum(row["km2"] for row in found.areas()) == pytest.approx(by_the_ellipsoid, rel=1e-3)
+
+
+def test_the_benchmark_races_it_against_predict(trained, tmp_path, capsys):
+    benchmark.main(str(trained[0]), write_geotiff(tmp_path / "a.tif", trained[2]), rounds=1)
+    assert capsys.readouterr().out.count("%") == 1

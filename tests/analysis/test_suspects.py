@@ -6,7 +6,7 @@ import pytest
 from sklearn.linear_model import Ridge
 
 import jaxconv
-from jaxconv.analysis import suspect_labels
+from jaxconv.analysis import ridge
 from jaxconv.data import Split, open_dataset
 from jaxconv.models import ConvNet
 from jaxconv.models.layers import AdaptivePool, Conv, Dense, ReLU
@@ -14,13 +14,13 @@ from tests.helpers import blobs, random_classifier, write_folders
 
 
 def test_each_score_is_that_of_ridge_regression_on_the_other_folds(monkeypatch):
-    monkeypatch.setattr(suspect_labels, "_PENALTIES", [0.1])
+    monkeypatch.setattr(ridge, "_PENALTIES", [0.1])
     random, labels, folds = np.random.default_rng(0), np.arange(40) % 3, np.arange(40) % 4
     features = random.normal(size=(40, 6)) + labels[:, None]
-    found = suspect_labels.out_of_fold_scores(features, labels, folds, 3)
-    x, rest = (features - features.mean(0)) / features.std(0), folds != 2
-    expected = Ridge(4).fit(x[rest], np.eye(3)[labels[rest]]).predict(x[~rest])
-    np.testing.assert_allclose(np.diff(found[~rest]), 10 * np.diff(expected), atol=1e-3)
+    found = ridge.out_of_fold_scores(features, labels, 3, folds, folds != 0)
+    x, rest = (features - features.mean(0)) / features.var(0).mean() ** 0.5, folds % 2 == 1
+    expected = Ridge(4).fit(x[rest], np.eye(3)[labels[rest]]).predict(x[folds == 2])
+    np.testing.assert_allclose(np.diff(found[folds == 2]), 10 * np.diff(expected), atol=1e-3)
 
 
 def test_swapped_labels_come_first(tmp_path, command):

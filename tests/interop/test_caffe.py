@@ -136,7 +136,7 @@ def test_lmdb_pairs_by_name_and_is_indexed_once(tmp_path, monkeypatch):
                 view.put(b"%08d" % label, datum.SerializeToString())
     split = open_dataset(tmp_path).splits["test"]
     assert split.images.read(1, Hints()).pixels.tolist() == [[[4, 2, 0], [5, 3, 1]]]
-    monkeypatch.setattr("jaxconv.data.sources.lmdb._index", None)
+    monkeypatch.setattr("jaxconv.data.sources.lmdb._index", pytest.fail)
     assert open_dataset(tmp_path).splits["train"].labels.tolist() == [0, 1]
 
 

@@ -77,7 +77,7 @@ def test_a_restart_reads_the_frozen_outputs_of_its_own_run_only(tmp_path, monkey
     fail_at(8, DATA)
     monkeypatch.setattr("jaxconv.runs.trunks.outputs", lambda *_: pytest.fail("computed again"))
     assert_identical(jaxconv.fit(SOURCE, DATA, config, tmp_path).variables, unbroken.variables)
-    assert not list(tmp_path.glob("*.npz"))
+    assert not list(tmp_path.glob(".kept*"))
 
 
 def test_frozen_layers_have_no_momentum_and_the_new_head_a_higher_rate():

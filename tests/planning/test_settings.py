@@ -30,7 +30,8 @@ UNUSUAL = {
     **{"mirror": False, "flip": True, "shift": 0.3, "zoom": 0.1, "shear": 5.0, "rotation": 5.0},
     **{"scale_jitter": (12, 20), "lighting": 0.1, "mixup": 0.2, "cutmix": 1.0, "any_scale": True},
     **{"precision": "bfloat16", "deterministic": True, "checkpoint_every": 3, "tensorboard": False},
-    **{"cache_dir": "pixels", "cache_size": "1MB"},
+    **{"cache_dir": "pixels", "cache_size": "1MB", "gradient_precision": "bfloat16"},
+    **{"group_pattern": "a", "group_blocks": 100.0, "allow_overlap": True},
 }
 NEEDS = {"gamma": {"schedule": "exp"}, "power": {"schedule": "poly"}, "fold": {"folds": 3}}
 

@@ -8,6 +8,7 @@ import pytest
 
 import jaxconv
 from jaxconv import TrainConfig
+from jaxconv.calibration import Calibration
 from jaxconv.models import ConvNet
 from jaxconv.models.layers import Dense
 from tests.helpers import assert_close, blobs, read_metrics, tiny_net
@@ -55,7 +56,8 @@ def test_early_stopping_keeps_the_best_and_chance_is_said(tmp_path, capsys):
     rows, summary = read_metrics(tmp_path), json.loads((tmp_path / "summary.json").read_text())
     best = max((x for x in rows if "val_top1" in x), key=lambda x: (x["val_top1"], -x["val_loss"]))
     assert best["step"] < summary["steps"] == len(rows) < 2000
-    assert (summary["top1"], summary["loss"]) == pytest.approx((best["val_top1"], best["val_loss"]))
+    loss = jaxconv.evaluate(replace(jaxconv.load(tmp_path), calibration=Calibration()), noise).loss
+    assert (summary["top1"], loss) == pytest.approx((best["val_top1"], best["val_loss"]))
     for data, is_said in (noise, True), (blobs(200), False):
         capsys.readouterr()
         jaxconv.fit(LINEAR, data, replace(config, steps=30, lr=1e-6 if is_said else 1e-3))
