@@ -87,7 +87,7 @@ class Boosted:
         """The model, its summary and its report. The two names are for that."""
         self.classifier.write(folder)
         write_json(folder / "summary.json", (summary := self.summary()) | {"data": data})
-        grown = "{rounds} rounds of trees on {layer}".format(**summary)
+        grown = "{rounds} rounds of trees on the layer {layer}".format(**summary)
         facts = {
             "Model": f"{grown} of {network} ({self.classifier.summary()['network']})",
             "Grown on": f"{len(self.features['train'][1]):,} images of {data}",

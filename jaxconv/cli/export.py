@@ -45,10 +45,8 @@ def main(
     result = jaxconv.export(
         model, out, dataset, resize=resize, nodata=nodata, precision=precision, overwrite=overwrite
     )
-    size = f"{out.stat().st_size / 1e6:,.1f} MB"
-    print(
-        f"Wrote {out} ({size}); onnxruntime agrees with jaxconv to {result.difference:.1e} on noise"
-    )
+    agreement = f"; onnxruntime agrees with jaxconv to {result.difference:.1e} on noise"
+    print(f"Wrote {out} ({out.stat().st_size / 1e6:,.1f} MB){agreement * (precision != 'int8')}")
     if result.original and result.exported:
         same = (result.original.predicted == result.exported.predicted).mean()
         change = in_points(*paired_difference(result.exported, result.original))

@@ -165,7 +165,7 @@ def _session(path: Path, simplified: Path | None = None) -> Any:
 
 
 def _quantize(path: Path, batches: Iterator[np.ndarray]) -> None:
-    """In place. Convolutions and dense layers get 8-bit inputs, and a scale for each channel."""
+    """In place. Convolutions and dense layers compute in integers, with a scale for each channel."""
     from onnxruntime import quantization
 
     class Reader(quantization.CalibrationDataReader):
@@ -179,11 +179,11 @@ def _quantize(path: Path, batches: Iterator[np.ndarray]) -> None:
             folded,
             path,
             Reader(),
-            op_types_to_quantize=["Conv", "Gemm"],
+            op_types_to_quantize=["Conv", "Gemm", "Relu", "MaxPool"],
             per_channel=True,
             activation_type=quantization.QuantType.QUInt8,
             reduce_range=True,  # 8-bit weights overflow the sums of processors without VNNI
-            extra_options={"OpTypesToExcludeOutputQuantization": ["Conv", "Gemm"]},
+            extra_options={"CalibMovingAverage": True},  # the batches' mean range, without outliers
         )
     finally:
         logging.disable(before)
