@@ -1,5 +1,6 @@
 from . import analysis, cli, data, evaluation, interop, models, ops, training
 from .api import boost, cross_validate, evaluate, fit
+from .calibration import Calibration
 from .classifier import Classifier
 from .cli.process import tune_process
 from .errors import UserError
@@ -14,6 +15,7 @@ from .runs.storage import restore_state, save_state
 from .training import TrainState, init_state, make_eval_step, make_train_step
 
 __all__ = [
+    "Calibration",
     "Classifier",
     "Layout",
     "TrainConfig",

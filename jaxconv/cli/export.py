@@ -46,7 +46,7 @@ def main(
         model, out, dataset, resize=resize, nodata=nodata, precision=precision, overwrite=overwrite
     )
     agreement = f"; onnxruntime agrees with jaxconv to {result.difference:.1e} on noise"
-    print(f"Wrote {out} ({out.stat().st_size / 1e6:,.1f} MB){agreement * (precision != 'int8')}")
+    print(f"Wrote {out} ({out.stat().st_size / 1e3:,.0f} kB){agreement * (precision != 'int8')}")
     if result.original and result.exported:
         same = (result.original.predicted == result.exported.predicted).mean()
         change = in_points(*paired_difference(result.exported, result.original))

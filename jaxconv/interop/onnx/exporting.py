@@ -183,7 +183,7 @@ def _quantize(path: Path, batches: Iterator[np.ndarray]) -> None:
             per_channel=True,
             activation_type=quantization.QuantType.QUInt8,
             reduce_range=True,  # 8-bit weights overflow the sums of processors without VNNI
-            extra_options={"CalibMovingAverage": True},  # the batches' mean range, without outliers
+            extra_options={"CalibMovingAverage": True},  # the batches' mean range
         )
     finally:
         logging.disable(before)
