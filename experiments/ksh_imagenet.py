@@ -126,11 +126,13 @@ def train(
 
 def ablation_row(name: str, found: Row) -> Row:
     """How many points of error a change adds, with a paired 95% interval."""
-    row = {"network": name, "top-1 error": 1 - found["top1"], "top-5 error": 1 - found["top5"]}
+    row: Row = {"network": name}
+    row |= {f"top-{k} error": round(1 - found[f"top{k}"], 6) for k in (1, 5)}
     for column, key in {"top-1 rises by": "gain", "top-5 rises by": "top5_gain"}.items():
-        if key in found:
-            gain, low, high = (0 - 100 * x for x in (found[key], *found[f"{key}_interval"]))
-            row[column] = f"{gain:.1f} ({high:.1f} to {low:.1f})"
+        row[column] = ""
+        if key in found:  # `0 -` leaves no negative zero
+            rise, most, least = (0 - 100 * x for x in (found[key], *found[f"{key}_interval"]))
+            row[column] = f"{rise:.1f} ({least:.1f} to {most:.1f})"
     return row | {"in the paper": ABLATIONS.get(name, "")}
 
 

@@ -127,7 +127,7 @@ def compare(
     else:
         found = _scores_on(open_dataset(data), classifiers, runs, skip_unreadable)
     entries = [
-        Entry.of(str(run), folder, *scored, classifier.summary())
+        Entry.of(str(run), folder, *scored, classifier)
         for run, folder, scored, classifier in zip(runs, folders, found, classifiers, strict=True)
     ]
     return Comparison(entries)

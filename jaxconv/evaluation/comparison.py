@@ -1,6 +1,7 @@
 """Runs side by side: their scores on the same images, their settings and their curves."""
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,13 +9,16 @@ from typing import Any
 
 import numpy as np
 
+from jaxconv.classifier import Classifier
 from jaxconv.data.images import Images
 from jaxconv.errors import reading
 from jaxconv.evaluation import pages, plots
 from jaxconv.evaluation.metrics import Evaluation, paired_gain, wilson_interval
 from jaxconv.files import read_json, replacing
+from jaxconv.models import ConvNet, table
 
 SCORES = "scores.npz"
+_MOST_LAYERS = 16
 _WITHOUT_BEARING = {
     *("coordinator", "process_id", "cache_dir", "cache_size", "overwrite", "tensorboard"),
     *("checkpoint_every", "epochs"),
@@ -60,19 +64,21 @@ class Entry:
     scored: str
     scores: Scores
     settings: dict[str, Any]
+    layers: dict[str, dict[str, Any]]
     metrics: list[dict[str, Any]] = field(default_factory=list)
 
     @classmethod
-    def of(cls, name: str, run: Path, scored: str, scores: Scores, network: dict) -> "Entry":
+    def of(cls, name: str, run: Path, scored: str, scores: Scores, model: Classifier) -> "Entry":
+        network, layers = model.summary(), _layers_of(model)
         if not ((run / "config.json").exists() and (run / "metrics.jsonl").exists()):
-            return cls(name, scored, scores, network)
+            return cls(name, scored, scores, network, layers)
         summary = read_json(run / "summary.json") if (run / "summary.json").exists() else {}
         settings = (
             network | {"data": summary.get("data")} | read_json(run / "config.json")["settings"]
         )
         with reading(run / "metrics.jsonl", "a run's metrics"):
             lines = (run / "metrics.jsonl").read_text().split("\n")[:-1]  # a live run's may be cut
-            return cls(name, scored, scores, settings, [*map(json.loads, lines)])
+            return cls(name, scored, scores, settings, layers, [*map(json.loads, lines)])
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,12 +107,28 @@ class Comparison:
         """Each setting that is not the same in all, with its values."""
         names = {name: None for entry in self.entries for name in entry.settings}
         values = {name: [entry.settings.get(name) for entry in self.entries] for name in names}
-        return {
+        settings = {
             name: found
             for name, found in values.items()
             if name not in _WITHOUT_BEARING
             and any((x or None) != (found[0] or None) for x in found)
         }
+        return settings | self._layer_differences()
+
+    def _layer_differences(self) -> dict[str, list[Any]]:
+        """Only for networks that are much alike."""
+        tables, found = [entry.layers for entry in self.entries], {}
+        for name in {name: None for layers in tables for name in layers}:
+            rows = [layers.get(name) for layers in tables]
+            present = [*filter(None, rows)]
+            keys = [k for k in present[0] if any(x.get(k) != present[0][k] for x in present)]
+            if keys or None in rows:
+                shown = keys or ["type"]
+                found[name] = [x and ", ".join(f"{k} {x.get(k)}" for k in shown) for x in rows]
+        shared = set(tables[0]).intersection(*tables)
+        return (
+            found if 2 * len(shared) > max(map(len, tables)) and len(found) <= _MOST_LAYERS else {}
+        )
 
     def tables(self) -> list[list[list[str]]]:
         """The scores and any differing settings, as text under a header."""
@@ -138,6 +160,17 @@ class Comparison:
             first=self.entries[0].name,
             curves=plots.compared_curves(runs) if runs else None,
         )
+
+
+def _layers_of(classifier: Classifier) -> dict[str, dict[str, Any]]:
+    """Each layer's plain fields. One without a name is called after its place among its kind."""
+    layers = classifier.model.layers if isinstance(classifier.model, ConvNet) else ()
+    found, counts = {}, Counter[str]()
+    for layer in table.flatten(layers):
+        counts[kind := type(layer).__name__] += 1
+        plain = {k: x for k, x in vars(layer).items() if isinstance(x, int | float | str)}
+        found[f"layer {plain.pop('name', '') or f'{kind} {counts[kind]}'}"] = {"type": kind} | plain
+    return found
 
 
 def _shown(value: object) -> str:

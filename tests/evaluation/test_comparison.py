@@ -9,8 +9,8 @@ import jaxconv
 from jaxconv import TrainConfig
 from jaxconv.evaluation import paired_difference
 from jaxconv.models import ConvNet
-from jaxconv.models.layers import Dense
-from tests.helpers import blobs, write_folders
+from jaxconv.models.layers import Conv, Dense, MaxPool
+from tests.helpers import blobs, random_classifier, write_folders
 
 CONFIG = TrainConfig(steps=3, batch_size=8, holdout=0.5, devices=1)
 
@@ -57,3 +57,11 @@ def test_the_same_names_with_other_labels_are_not_paired(runs, tmp_path):
         arrays = dict(stored)
     np.savez(run / "scores.npz", **arrays | {"labels": arrays["labels"][::-1]})
     assert jaxconv.compare([runs[1], run]).rows()[1]["paired"] == 0
+
+
+def test_layers_that_differ_are_named(runs, tmp_path):
+    for name, layer in {"a": MaxPool(3, 2), "b": MaxPool(2, 2)}.items():
+        model = ConvNet((Conv("conv", 2, 1), layer, Dense("fc", 3)))
+        random_classifier(model, 12, classes=["ant", "bee", "cat"]).save(tmp_path / name)
+    found = jaxconv.compare([tmp_path / "a", tmp_path / "b"], runs[0]).differences()
+    assert found["layer MaxPool 1"] == ["size 3", "size 2"]

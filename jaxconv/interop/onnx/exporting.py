@@ -165,7 +165,7 @@ def _session(path: Path, simplified: Path | None = None) -> Any:
 
 
 def _quantize(path: Path, batches: Iterator[np.ndarray]) -> None:
-    """In place. Convolutions and dense layers compute in integers, with a scale for each channel."""
+    """In place. Convolutions and dense layers compute in integers, scaled by channel."""
     from onnxruntime import quantization
 
     class Reader(quantization.CalibrationDataReader):
