@@ -10,6 +10,7 @@ from jaxconv.classifier import Classifier
 from jaxconv.data import open_dataset
 from jaxconv.data.canvas import as_size
 from jaxconv.data.dataset import class_number, class_places
+from jaxconv.data.groups import check_pattern
 from jaxconv.data.inputs import Inputs, open_inputs
 from jaxconv.data.sources import Data
 from jaxconv.data.sources.folders import check_not_a_class
@@ -60,6 +61,8 @@ def map_scene(
     if path:
         check_not_a_class(path, classifier.classes)
     with scenes.opened(scene, classifier.preprocessing.canvas.bands, nodata) as opened:
+        for file in class_maps.files_of(path) if path else ():
+            check_outside(file, map(Path, opened.file.files))  # a virtual raster's sources too
         result = mapping.classify_scene(classifier, opened, stride, size)
     if path:
         result.write(path, outputs)
@@ -86,6 +89,7 @@ def suspects(
     model: Source | None = None,
     *,
     image_size: int | None = None,
+    group_pattern: str | None = None,
     seed: int = 0,
     skip_unreadable: bool = False,
 ) -> suspect_labels.Suspects:
@@ -98,10 +102,11 @@ def suspects(
     40
     """
     check_positive(image_size=image_size)
+    check_pattern(group_pattern)
     if model and image_size:
         raise UserError("a model reads images at its own size: leave out --image-size")
     dataset, network = open_dataset(data), load(model or defaults.WEIGHTS)
-    options = image_size, seed % 2**31, skip_unreadable
+    options = image_size, group_pattern, seed % 2**31, skip_unreadable
     return suspect_labels.find(network, dataset, *options, is_default=not model)
 
 

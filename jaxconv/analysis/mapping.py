@@ -14,7 +14,7 @@ from jaxconv.analysis.scenes import Axis, Scene
 from jaxconv.classifier import Classifier
 from jaxconv.console import note, progress
 from jaxconv.data import scales
-from jaxconv.data.canvas import Size
+from jaxconv.data.canvas import Canvas, Size
 from jaxconv.data.images import Arrays
 from jaxconv.data.picture import Picture
 from jaxconv.data.sampling import in_background, spread
@@ -184,13 +184,17 @@ def _check_like_training(classifier: Classifier, scene: Scene, down: Axis, acros
             f"{max(round(down.side * theirs / ours), 1)}"
         )
     canvas, sample = classifier.preprocessing.canvas, []
-    for y, x in product(
-        *(axis.starts[spread(len(axis.starts), _SAMPLED_SIDE)] for axis in (down, across))
-    ):
+    starts = (axis.starts[spread(len(axis.starts), _SAMPLED_SIDE)] for axis in (down, across))
+    for y, x in product(*starts):
         patch = scene.read(slice(y, y + down.side), slice(x, x + across.side))
-        if canvas.missing_bands(patch.missing) is None:
-            sample.append(canvas.prepare(patch, str(scene.path), classifier.preprocessing.mean))
-    if sample and (trained := classifier.levels) is not None:
-        levels, measured = scales.levels_of(np.stack(sample)), canvas.bands.measured
-        if cause := scales.wrong_as_a_whole(levels[..., measured], trained[..., measured]):
+        sample.append(_levels_of(patch, canvas, str(scene.path)))
+    if (levels := [*filter(np.any, sample)]) and (trained := classifier.levels) is not None:
+        if cause := scales.wrong_as_a_whole(np.stack(levels), trained[..., canvas.bands.measured]):
             raise UserError(f"{scene.path}: {cause}. {OR_ANY_SCALE}")
+
+
+def _levels_of(patch: Picture, canvas: Canvas, name: str) -> np.ndarray:
+    """The mean and deviation of each band that is read, without its missing pixels."""
+    unscaled = replace(canvas, size=patch.pixels.shape[:2], scaled_to=None)
+    pixels = np.ma.masked_invalid(unscaled.prepare(patch, name, None)[..., canvas.bands.measured])
+    return np.ma.array([pixels.mean((0, 1)), pixels.std((0, 1))]).filled(0)  # type: ignore[no-any-return]

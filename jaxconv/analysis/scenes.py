@@ -139,7 +139,7 @@ def opened(path: Path, bands: Bands, nodata: float | None) -> Iterator[Scene]:
     if not path.is_file():
         raise UserError(f"{path}: no such file. Give one file that holds all of the scene's bands")
     with (
-        rasterio.Env(GDAL_CACHEMAX=_GDAL_CACHE_BYTES, GTIFF_DIRECT_IO=True),
+        rasterio.Env(GDAL_CACHEMAX=_GDAL_CACHE_BYTES),
         without_georeference_warnings(),
     ):
         with reading(path, "a scene"):

@@ -17,6 +17,7 @@ def main(
     out: Path,
     target: str | None = None,
     layer: str | None = None,
+    skip_unreadable: bool = False,
     overwrite: bool = False,
     any_scale: bool = False,
 ) -> None:
@@ -28,6 +29,7 @@ def main(
         out: A folder for the pictures, index.html and results.csv.
         target: The class to explain, by name or number, instead of the likeliest.
         layer: The convolution or block to look at; by default the last with maps of 3x3 or more.
+        skip_unreadable: Leave out files that cannot be read.
         overwrite: Replace files there even if they are not as explain left them.
         any_scale: Do not refuse 16-bit and float images whose values are unlike training's.
 
@@ -39,6 +41,7 @@ def main(
 
     from jaxconv.data.inputs import open_inputs
     from jaxconv.data.sources.folders import check_not_a_class
+    from jaxconv.data.survey import readable
     from jaxconv.evaluation import pages
 
     if not paths:
@@ -46,11 +49,13 @@ def main(
             "give images after the model: jaxconv explain runs/photos new.jpg --out why"
         )
     out, sources, images = local_path(out), [*map(local_path, paths)], open_inputs(paths)
-    names = [images.name(index) for index in range(len(images))]
+    classifier, rows = replace(jaxconv.load(model), any_scale=any_scale), []
+    canvas = classifier.preprocessing.canvas
+    usable = readable(images, canvas).tolist() if skip_unreadable else range(len(images))
+    names = [*map(images.name, usable)]
     files = [out / f"{number}-{Path(name).stem[:60]}.png" for number, name in enumerate(names, 1)]
     outputs = Outputs("explain", overwrite, sources)
     outputs.check(out / "index.html", out / "results.csv", *files)
-    classifier, rows = replace(jaxconv.load(model), any_scale=any_scale), []
     check_not_a_class(out, classifier.classes, sources)
     explained = jaxconv.explain(classifier, names, target=target, layer=layer)
     for file, found in zip(files, explained, strict=True):

@@ -16,6 +16,7 @@ def main(
     table: TableOptions,
     model: str | None = None,
     image_size: int | None = None,
+    group_pattern: str | None = None,
     seed: int = 0,
     skip_unreadable: bool = False,
     overwrite: bool = False,
@@ -27,6 +28,7 @@ def main(
         out: The .csv file. A page with the most suspect pictures (.html) goes beside it.
         model: Whose features to use, in place of ConvNeXt's. Best one of other labels.
         image_size: By default twice the images' own, from 64 to 224. Half is four times as fast.
+        group_pattern: As for `jaxconv train`: a wrong label on a whole video is then found too.
         skip_unreadable: Leave out files that cannot be read.
         overwrite: Replace the two files even if they are not as suspects left them.
 
@@ -39,7 +41,12 @@ def main(
     outputs, page = Outputs("suspects", overwrite, dataset.inputs), out.with_suffix(".html")
     outputs.check(out, page)
     found = jaxconv.suspects(
-        dataset, model, image_size=image_size, seed=seed, skip_unreadable=skip_unreadable
+        dataset,
+        model,
+        image_size=image_size,
+        group_pattern=group_pattern,
+        seed=seed,
+        skip_unreadable=skip_unreadable,
     )
     header, doubted = [field.name for field in fields(found.rows[0])], found.doubted
     with outputs.writing(out) as partial:

@@ -15,15 +15,32 @@ Group = tuple[int, np.ndarray, np.ndarray]
 
 
 def group_numbers(pictures: np.ndarray, areas: np.ndarray, *names: list[str]) -> np.ndarray:
-    """Joins a picture's copies, the tiles of an area, and images that share any of the `names`."""
+    """Joins the tiles of an area, and images that share any of the `names`; else gives `pictures`.
+
+    Copies join only images that have no group: one black frame would otherwise tie all videos.
+    """
     keys, alone = [areas, *map(_numbered, names)], -1 - np.arange(len(pictures))
     links = [equal_pairs(np.where(x < 0, alone, x)) for x in keys if (x >= 0).any()]
-    return connected(len(pictures), [equal_pairs(pictures), *links]) if links else pictures
+    if not any((first != second).any() for first, second in links):
+        return pictures
+    numbers = connected(len(pictures), links)
+    copies = equal_pairs(np.where(np.bincount(numbers)[numbers] > 1, alone, pictures))
+    return connected(len(pictures), [copies, *links])
 
 
 def groups_in_table(images: Images) -> list[str]:
     has_groups = isinstance(source := source_of(images), Files) and source.groups
     return [*map(images.group, range(len(images)))] if has_groups else [""] * len(images)
+
+
+def check_pattern(pattern: str | None) -> None:
+    try:
+        re.compile(pattern or "")
+    except re.error as error:
+        raise UserError(
+            f"--group-pattern {pattern} is no regular expression ({error}). "
+            "For all before the last underscore, give '(.*)_'"
+        ) from None
 
 
 def groups_by_pattern(images: Images, pattern: str | None) -> list[str]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxconv.console import note
+from jaxconv.data.copies import equal_pairs
 from jaxconv.data.groups import folds_of_groups, held_out_groups
 from jaxconv.errors import UserError
 
@@ -37,8 +38,8 @@ class Holdout:
         groups: np.ndarray,
         learned: np.ndarray | None = None,
     ) -> np.ndarray:
-        """`groups` join pictures. If they join none, the parts are those of the pictures."""
-        is_grouped = len(np.unique(groups)) < len(np.unique(pictures))
+        """Where the `groups` are just the pictures, each class is divided by its own."""
+        is_grouped = _are_grouped(pictures, groups)
         if not self.folds:
             choose = held_out_groups if is_grouped else held_out
             return choose(labels, groups, self.share, self.seed, learned)
@@ -66,7 +67,7 @@ def validation_mask(
             "add new ones, or give --val"
         )
     mask, count = holdout.mask(labels, pictures, groups, learned), len(np.unique(groups))
-    is_grouped = count < len(np.unique(pictures))
+    is_grouped = _are_grouped(pictures, groups)
     if mask.all() or not mask.any():
         few = f"groups ({count:,})" if is_grouped else "different images"
         raise UserError(f"there are too few {few} to hold some out: add more, or give --val")
@@ -75,6 +76,13 @@ def validation_mask(
     if learned is not None and learned.any():
         note(f"The starting weights have trained on {learned.sum():,}, which stay in training")
     return mask
+
+
+def _are_grouped(pictures: np.ndarray, groups: np.ndarray) -> bool:
+    """Whether the two numberings divide the images differently."""
+    if np.array_equal(pictures, groups):
+        return False
+    return not np.array_equal(equal_pairs(pictures), equal_pairs(groups))
 
 
 def held_out(

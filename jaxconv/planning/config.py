@@ -1,6 +1,5 @@
 """What was asked for. A setting is given, or it is None and `make_plan` chooses it."""
 
-import re
 from dataclasses import dataclass, field, fields, replace
 from math import inf
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
@@ -10,6 +9,7 @@ import tyro
 
 from jaxconv.data.cache import as_bytes
 from jaxconv.data.canvas import Fit, as_size
+from jaxconv.data.groups import check_pattern
 from jaxconv.errors import UserError, flag
 from jaxconv.parallel import LayoutName
 from jaxconv.table_options import TableOptions
@@ -196,13 +196,7 @@ class TrainConfig(CommonConfig, TableOptions):
             object.__setattr__(self, name, _checked(name, value, kinds[name]))
         object.__setattr__(self, "filled_in", tuple(map(tuple, self.filled_in)))
         as_bytes(self.cache_size)
-        try:
-            re.compile(self.group_pattern or "")
-        except re.error as error:
-            raise UserError(
-                f"--group-pattern {self.group_pattern} is no regular expression ({error}). "
-                "For all before the last underscore, give '(.*)_'"
-            ) from None
+        check_pattern(self.group_pattern)
         if self.steps and self.epochs:
             raise UserError("give --steps or --epochs, not both")
         if self.scale_jitter and (

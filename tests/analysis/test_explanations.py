@@ -69,6 +69,9 @@ def test_the_command_writes_a_picture_for_each_even_without_convolutions(tmp_pat
     random_classifier(ConvNet((Dense("fc", 2),)), 12, classes=["<b>", "=b"]).save(tmp_path / "m")
     photos = write_folders(tmp_path / "photos", *blobs(3))
     arguments = "explain", tmp_path / "m", photos, "--out", (out := tmp_path / "why")
+    (photos / "cat/empty.png").touch()
+    assert "empty.png" in command(*arguments, status=2)
+    arguments += ("--skip-unreadable",)
     command(*arguments, "--target", "<b>", "--any-scale")
     assert "<b>&lt;b&gt;</b>" in (out / "index.html").read_text()
     with (out / "results.csv").open() as file:

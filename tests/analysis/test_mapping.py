@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import rasterio
+import rasterio.shutil
 
 import jaxconv
 from benchmarks import mapping as benchmark
@@ -95,6 +95,7 @@ def test_scenes_unlike_the_tiles_are_named(trained, tmp_path, command, capsys):
         (scene[..., :4], "has 4 bands, and the model reads files with 13"),
         (scene[:11], "11x84 pixels, and one patch 12x12"),
         (scene // 200, "bring it to the same scale"),
+        (scene // 200 * (np.arange(60) % 6 > 0)[:, None, None], "bring it to the same scale"),
         (scene * 0, "every pixel is missing"),
     ]:
         with pytest.raises(UserError, match=message):
@@ -102,6 +103,16 @@ def test_scenes_unlike_the_tiles_are_named(trained, tmp_path, command, capsys):
     flags = "--any-scale", "--nodata=3", "--patch-size=12", "--devices=1", "--precision=float32"
     path = write_geotiff(tmp_path / "a.tif", scene // 200)
     assert "Wrote" in command("map", run, path, "--out", tmp_path / "m.tif", *flags)
+
+
+def test_a_cut_off_scene_is_refused_and_no_source_is_replaced(trained, tmp_path):
+    path = write_geotiff(tmp_path / "a.tif", trained[2])
+    rasterio.shutil.copy(path, tmp_path / "all.vrt", driver="VRT")
+    with pytest.raises(UserError, match="a.tif is an input"):
+        jaxconv.map_scene(trained[1], tmp_path / "all.vrt", path, overwrite=True)
+    path.write_bytes(path.read_bytes()[:-2000])
+    with pytest.raises(UserError, match="a.tif: cannot be read as a scene"):
+        jaxconv.map_scene(trained[1], path)
 
 
 def test_areas_in_degrees_shrink_with_the_latitude_and_alpha_is_a_mask(tmp_path):

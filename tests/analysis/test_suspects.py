@@ -32,7 +32,9 @@ def test_swapped_labels_come_first(tmp_path, command):
     random_classifier(model, 12).save(tmp_path / "model")
     arguments = "suspects", photos, "--out", tmp_path / "s.csv", "--model", tmp_path / "model"
     assert "empty.png" in command(*arguments, status=2)
-    assert "2 of 90 labels" in command(*arguments, "--skip-unreadable", "--seed", 1, "--overwrite")
+    assert "2 of 90 labels" in command(
+        *arguments, "--skip-unreadable", "--seed", 1, "--group-pattern", r"\d\d", "--overwrite"
+    )
     with (tmp_path / "s.csv").open() as file:
         rows = [*csv.DictReader(file)]
     assert len(rows) == 90

@@ -49,6 +49,13 @@ def test_a_class_of_two_videos_has_one_on_each_side_and_one_of_one_is_trained():
     ]
 
 
+def test_a_frame_that_all_videos_have_does_not_tie_them(tmp_path):
+    images, labels = blobs(90)
+    images[::10] = 0
+    examples = planned(write_folders(tmp_path, images, labels), group_pattern=r"^(\d\d)")[1]
+    assert (len(examples.splits["val"]), examples.learned["val"].sum()) == (10, 1)
+
+
 def test_groups_by_a_pattern_or_a_column(tmp_path):
     images, labels = blobs(90)
     root = write_folders(tmp_path / "data", images, labels)
