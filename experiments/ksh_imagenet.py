@@ -68,10 +68,8 @@ def main(
         ablations: Train the full net and each of those four, and give the table of their errors.
     """
     chosen = {"one-tower": one_tower, "no-lrn": no_lrn, "no-overlap": no_overlap, "no-pca": no_pca}
-    changes, stem = (
-        [name for name in chosen if chosen[name]],
-        "runs/ksh" if data else "runs/ksh-demo",
-    )
+    changes = [name for name in chosen if chosen[name]]
+    stem = "runs/ksh" if data else "runs/ksh-demo"
     if no_pca and config.lighting:
         raise UserError("--no-pca leaves out the noise that --lighting asks for: give one of them")
     if ablations and changes:
@@ -130,9 +128,9 @@ def ablation_row(name: str, found: Row) -> Row:
     row |= {f"top-{k} error": round(1 - found[f"top{k}"], 6) for k in (1, 5)}
     for column, key in {"top-1 rises by": "gain", "top-5 rises by": "top5_gain"}.items():
         row[column] = ""
-        if key in found:  # `0 -` leaves no negative zero
-            rise, most, least = (0 - 100 * x for x in (found[key], *found[f"{key}_interval"]))
-            row[column] = f"{rise:.1f} ({least:.1f} to {most:.1f})"
+        if key in found:  # a gain in accuracy is a fall in error
+            gain, low, high = (100 * x for x in (found[key], *found[f"{key}_interval"]))
+            row[column] = f"{-gain:z.1f} ({-high:z.1f} to {-low:z.1f})"
     return row | {"in the paper": ABLATIONS.get(name, "")}
 
 

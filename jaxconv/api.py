@@ -120,8 +120,10 @@ def cross_validate(
         for key in ("top1", "top5", "balanced_accuracy", "macro_f1", "kappa", "largest_class_share")
         if all(x.get(key) is not None for x in summaries)
     ]
+    leaked = sum("trained on" in x["split"] for x in summaries)
+    caveat = f"{leaked} of the folds scored only images that were trained on" if leaked else ""
     summary = {
-        "split": f"{config.folds} folds of train",
+        "split": ", ".join(filter(None, [f"{config.folds} folds of train", caveat])),
         "method": scoring.method_of(config.crops or 1),
         "count": sum(counts),
         **{key: np.average([x[key] for x in summaries], weights=counts) for key in averaged},
@@ -135,7 +137,7 @@ def cross_validate(
             f"top-1 {summary['top1']:.2%}, deviation {summary['top1_deviation']:.2%} between folds"
         ]
         parts += [balance_of(summary)] if all(x.get("is_uneven") for x in summaries) else []
-        print(", ".join(filter(None, [*parts, summary["method"]])))
+        print(", ".join(filter(None, [*parts, summary["method"], caveat])))
     return summary
 
 

@@ -22,6 +22,8 @@ def reading(source: object, kind: str) -> Iterator[None]:
     except Exception as error:
         if os.strerror(errno.EMFILE) in str(error):  # no fault of this file, so it is not skipped
             raise OSError(errno.EMFILE, "Too many open files: raise `ulimit -n`") from error
+        if "previous exception" in str(error) and error.__cause__:  # as rasterio words it
+            raise UserError(f"{source}: cannot be read as {kind} ({error.__cause__})") from error
         cause = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
         raise UserError(f"{source}: cannot be read as {kind} ({cause})") from error
 

@@ -5,12 +5,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from jaxconv.analysis import class_maps, explanations, mapping, scenes, suspect_labels
 from jaxconv.classifier import Classifier
 from jaxconv.data import open_dataset
 from jaxconv.data.canvas import as_size
 from jaxconv.data.dataset import class_number, class_places
-from jaxconv.data.groups import check_pattern
+from jaxconv.data.fingerprints import FINGERPRINT
+from jaxconv.data.groups import Grouping
 from jaxconv.data.inputs import Inputs, open_inputs
 from jaxconv.data.sources import Data
 from jaxconv.data.sources.folders import check_not_a_class
@@ -47,11 +50,8 @@ def map_scene(
     (5, 7)
     """
     check_positive(stride=stride)
-    size, scene, path = (
-        as_size("patch_size", patch_size),
-        local_path(scene),
-        out and local_path(out),
-    )
+    size = as_size("patch_size", patch_size)
+    scene, path = local_path(scene), out and local_path(out)
     outputs = Outputs("map", overwrite, [scene] if scene.is_file() else [])
     if path and path.suffix.lower() not in (".tif", ".tiff"):
         raise UserError(f"--out {path}: give the name of a .tif file")
@@ -90,6 +90,7 @@ def suspects(
     *,
     image_size: int | None = None,
     group_pattern: str | None = None,
+    group_blocks: float | None = None,
     seed: int = 0,
     skip_unreadable: bool = False,
 ) -> suspect_labels.Suspects:
@@ -101,12 +102,12 @@ def suspects(
     >>> len(jaxconv.suspects("photos/").rows)
     40
     """
-    check_positive(image_size=image_size)
-    check_pattern(group_pattern)
+    check_positive(image_size=image_size, group_blocks=group_blocks)
+    grouping = Grouping(group_pattern, group_blocks)
     if model and image_size:
         raise UserError("a model reads images at its own size: leave out --image-size")
     dataset, network = open_dataset(data), load(model or defaults.WEIGHTS)
-    options = image_size, group_pattern, seed % 2**31, skip_unreadable
+    options = image_size, grouping, seed % 2**31, skip_unreadable
     return suspect_labels.find(network, dataset, *options, is_default=not model)
 
 
@@ -123,10 +124,8 @@ def compare(
     """
     if isinstance(runs, str | Path) or len(runs) < 2:
         raise UserError("give two runs or more: jaxconv compare runs/a runs/b")
-    classifiers, folders = (
-        [*map(load, runs)],
-        [Path() if str(x).startswith("hf:") else local_path(x) for x in runs],
-    )
+    classifiers = [*map(load, runs)]
+    folders = [local_path(run) for run in runs]
     if data is None:
         found = [*map(_own_scores, runs, folders)]
     else:
@@ -153,13 +152,14 @@ def _scores_on(
 ) -> list[tuple[str, Scores]]:
     name, split, learned = scoring.split_to_score(classifiers, dataset, None, skip_unreadable)
     classes, found = classifiers[0].classes, []
+    alike = np.ones(len(split), FINGERPRINT)  # all see the very same images
     for run, classifier in zip(runs, classifiers, strict=True):
         labels = class_places(classifier.classes, classes)[split.labels]
         if lacking := sorted({classes[label] for label in split.labels[labels < 0]}):
             raise UserError(f"{run} lacks the classes {first_few(lacking)}")
         result = scoring.score([classifier], replace(split, labels=labels), name)
         result = replace(result, labels=split.labels, classes=classes).without(learned)
-        found.append((result.split, Scores.of(result, split.images)))
+        found.append((result.split, Scores.of(result, split.images, alike)))
     return found
 
 

@@ -127,7 +127,7 @@ def planned(data, start=None, config=None, **settings):
         start.trained_on,
         skip_unreadable=draft.skip_unreadable,
         any_scale=draft.any_scale,
-        allow_overlap=draft.allow_overlap,
+        grouping=draft.grouping,
     )
     return plan_for(replace(facts, examples=examples)), examples
 

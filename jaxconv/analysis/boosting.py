@@ -14,8 +14,7 @@ from jaxconv.calibration import Calibration
 from jaxconv.classifier import Classifier
 from jaxconv.console import note
 from jaxconv.data import Dataset, Split, copies, holdout
-from jaxconv.data.footprints import Ground
-from jaxconv.data.groups import group_numbers, groups_in_table
+from jaxconv.data.groups import BY_DEFAULT, Groups
 from jaxconv.data.images import Images
 from jaxconv.data.record import TrainingRecord
 from jaxconv.data.screening import Findings
@@ -28,6 +27,7 @@ from jaxconv.evaluation.scoring import learned_by, score
 from jaxconv.files import replacing, write_json
 from jaxconv.model_files import TREES
 from jaxconv.models import ConvNet, table
+from jaxconv.models.naming import name_of
 
 MOST_FEATURE_BYTES = 16 * 10**9
 
@@ -49,6 +49,9 @@ class BoostedClassifier(Classifier):
             raise UserError("trees were grown on centre crops: leave out --crops")
         for batch in self.activations(images, self.booster.attr("layer"), batch_size, findings):
             yield self.calibration.applied(trees.log_probabilities(self.booster, batch))
+
+    def summary(self) -> dict[str, str]:
+        return super().summary() | {"network": f"trees on {name_of(self.model)}"}
 
     def _files(self) -> dict[str, Callable[[], bytes]]:
         return super()._files() | {TREES: partial(self.booster.save_raw, "ubj")}
@@ -89,7 +92,7 @@ class Boosted:
         write_json(folder / "summary.json", (summary := self.summary()) | {"data": data})
         grown = "{rounds} rounds of trees on the layer {layer}".format(**summary)
         facts = {
-            "Model": f"{grown} of {network} ({self.classifier.summary()['network']})",
+            "Model": f"{grown} of {network} ({name_of(self.classifier.model)})",
             "Grown on": f"{len(self.features['train'][1]):,} images of {data}",
         }
         if self.head:
@@ -98,7 +101,8 @@ class Boosted:
         images, title = self.features["test"][1].images, folder.resolve().name
         with replacing(folder / "report.html") as draft:
             draft.write_bytes(report.render(title, facts, self.classifier, self.trees, images, {}))
-        Scores.of(self.trees, images).write(folder)
+        records = records_of(images, self.classifier.preprocessing.canvas)
+        Scores.of(self.trees, images, records["fingerprint"]).write(folder)
 
 
 def feature_layer(model: ConvNet) -> str:
@@ -173,10 +177,8 @@ def _three_splits(
     records = records_of(train.images, network.preprocessing.canvas)
     pictures, fingerprints = copies.picture_numbers(records, train.labels)
     new = ~np.isin(pictures, pictures[network.trained_on.knows(train.images, records)])
-    ground = Ground(records["footprint"])
-    groups = group_numbers(
-        pictures, ground.clusters(ground.places, 0.1), groups_in_table(train.images)
-    )
+    related, rows = Groups([train.images], records["footprint"], BY_DEFAULT), np.arange(len(train))
+    groups = related.numbers(rows, pictures, 0.1)
     left, used = np.ones(len(train), bool), np.ones(len(train), bool)
     unseen = [dataset.splits[name] for name in ("val", "test") if name in dataset.splits]
     while len(unseen) < 2:
@@ -195,7 +197,7 @@ def _three_splits(
         if not mask.any():
             raise UserError(f"{dataset.source} has too few different images to hold some out")
         if not unseen:
-            used = ~mask | ground.touching(ground.places, ground.places[~mask])
+            used = ~mask | related.overlapping(rows, rows[~mask])
         unseen, left = [train.take(np.flatnonzero(mask)), *unseen], left & ~mask
     splits = {"train": train.take(np.flatnonzero(left)), "val": unseen[0], "test": unseen[1]}
     own = replace(network.trained_on, fingerprints=fingerprints[used])

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 from itertools import product
-from math import prod
+from math import log, prod
 from typing import Any
 
 import numpy as np
 
 from jaxconv.analysis.class_maps import ClassMap
-from jaxconv.analysis.scenes import Axis, Scene
+from jaxconv.analysis.scenes import Axis, Scene, power_of_two_within
 from jaxconv.classifier import Classifier
 from jaxconv.console import note, progress
 from jaxconv.data import scales
@@ -59,8 +59,19 @@ def classify_scene(
         georeference = {"gcps": file.gcps[0], "crs": file.gcps[1]}
     if (areas := scene.pixel_areas(down.edges[:-1] + np.diff(down.edges) / 2)) is None:
         note(f"{scene.path} has no coordinate system and scale, so areas are only in pixels")
-    found = classes, confidence, down, across, reader.valid, reader.counts, areas
-    return ClassMap(classifier.classes, *found, georeference, reader.preview, reader.step)
+    return ClassMap(
+        classifier.classes,
+        classes,
+        confidence,
+        down,
+        across,
+        valid=reader.valid,
+        counts=reader.counts,
+        pixel_areas=areas,
+        georeference=georeference,
+        preview=reader.preview,
+        preview_step=reader.step,
+    )
 
 
 class _Patches:
@@ -71,12 +82,8 @@ class _Patches:
     """
 
     def __init__(self, classifier: Classifier, scene: Scene, down: Axis, across: Axis) -> None:
-        self.preprocessing, self.scene, self.down, self.across = (
-            classifier.preprocessing,
-            scene,
-            down,
-            across,
-        )
+        self.preprocessing = classifier.preprocessing
+        self.scene, self.down, self.across = scene, down, across
         height, width = scene.file.shape
         self.valid = np.zeros((height, -(-width // 8)), np.uint8)
         self.counts, self.done = np.zeros((len(down.starts), len(across.starts)), np.int32), 0
@@ -85,13 +92,9 @@ class _Patches:
 
     def in_parts(self) -> Iterator[tuple[list[int], Any]]:
         """Cells and their patches, in whole batches. Those with missing pixels go apart."""
-        shape, kind = (
-            (self.down.side, self.across.side, self.scene.count),
-            self.scene.file.dtypes[0],
-        )
-        count = (
-            1 << max(_BYTES_AT_ONCE // (prod(shape) * np.dtype(kind).itemsize), 8).bit_length() - 1
-        )
+        shape = self.down.side, self.across.side, self.scene.count
+        kind = np.dtype(self.scene.file.dtypes[0])
+        count = max(power_of_two_within(_BYTES_AT_ONCE // (prod(shape) * kind.itemsize)), 8)
         cells, pixels, masked = list[int](), np.empty((count, *shape), kind), {}
         for cell, patch in self._patches():
             if np.ma.isMaskedArray(patch):
@@ -175,22 +178,23 @@ def _patch_size(classifier: Classifier) -> Size:
 def _check_like_training(classifier: Classifier, scene: Scene, down: Axis, across: Axis) -> None:
     """The scene is judged as a whole, since a single patch may be cloud or shadow."""
     ours, theirs = scene.resolution, classifier.trained_on.resolution
-    if ours and theirs and classifier.trained_on.patch_size:
-        theirs *= classifier.trained_on.patch_size[0] / down.side
-    if ours and theirs and max(ours / theirs, theirs / ours) > _LIKE_RESOLUTION:
+    tile = (classifier.trained_on.patch_size or [down.side])[0]
+    if ours and theirs and abs(log(ours * down.side / (theirs * tile))) > log(_LIKE_RESOLUTION):
         note(
             f"{scene.path} has a resolution of {ours:.3g} m a pixel, and the training tiles had "
-            f"{theirs:.3g} m, so expect more mistakes. Resample it, or give --patch-size "
-            f"{max(round(down.side * theirs / ours), 1)}"
+            f"{theirs:.3g} m. A patch covers {ours * down.side:,.0f} m, and a tile "
+            f"{theirs * tile:,.0f} m: give --patch-size {max(round(tile * theirs / ours), 1)}"
         )
     canvas, sample = classifier.preprocessing.canvas, []
     starts = (axis.starts[spread(len(axis.starts), _SAMPLED_SIDE)] for axis in (down, across))
     for y, x in product(*starts):
         patch = scene.read(slice(y, y + down.side), slice(x, x + across.side))
         sample.append(_levels_of(patch, canvas, str(scene.path)))
-    if (levels := [*filter(np.any, sample)]) and (trained := classifier.levels) is not None:
-        if cause := scales.wrong_as_a_whole(np.stack(levels), trained[..., canvas.bands.measured]):
-            raise UserError(f"{scene.path}: {cause}. {OR_ANY_SCALE}")
+    levels, trained = [*filter(np.any, sample)], classifier.levels
+    if not levels or trained is None:
+        return
+    if cause := scales.wrong_as_a_whole(np.stack(levels), trained[..., canvas.bands.measured]):
+        raise UserError(f"{scene.path}: {cause}. {OR_ANY_SCALE}")
 
 
 def _levels_of(patch: Picture, canvas: Canvas, name: str) -> np.ndarray:

@@ -81,8 +81,8 @@ class Scene:
     def window_shape(self) -> tuple[int, int]:
         """Powers of two, as a file's blocks are. A file in strips is read over its whole width."""
         pixels = _WINDOW_BYTES // (self.count * np.dtype(self.file.dtypes[0]).itemsize)
-        columns = max(1 << isqrt(pixels).bit_length() - 1, self.file.block_shapes[0][1])
-        return 1 << max(pixels // columns, 1).bit_length() - 1, columns
+        columns = max(power_of_two_within(isqrt(pixels)), self.file.block_shapes[0][1])
+        return power_of_two_within(pixels // columns), columns
 
     def read(self, rows: slice, columns: slice) -> Picture:
         window = (rows.start, rows.stop), (columns.start, columns.stop)
@@ -125,6 +125,10 @@ class Scene:
         nominal = abs(file.transform.determinant) * (self.resolution / file.res[1]) ** 2
         is_nominal = file.crs.is_projected and not abs(np.median(true) / nominal - 1) > 0.01
         return np.full(len(rows), nominal) if is_nominal else true
+
+
+def power_of_two_within(limit: int) -> int:
+    return 1 << (max(limit, 1).bit_length() - 1)
 
 
 def without_georeference_warnings() -> AbstractContextManager:

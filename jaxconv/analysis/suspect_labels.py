@@ -13,8 +13,8 @@ from jaxconv.data import Dataset, copies
 from jaxconv.data.bands import Bands
 from jaxconv.data.cache import Storage
 from jaxconv.data.canvas import Canvas
-from jaxconv.data.footprints import Ground
-from jaxconv.data.groups import folds_of_groups, group_numbers, groups_by_pattern, groups_in_table
+from jaxconv.data.groups import Grouping, Groups
+from jaxconv.data.holdout import folds_of_groups
 from jaxconv.data.images import path_of
 from jaxconv.data.preprocessing import Preprocessing
 from jaxconv.data.probe import probe
@@ -66,7 +66,7 @@ def find(
     network: Classifier,
     dataset: Dataset,
     image_size: int | None,
-    pattern: str | None,
+    grouping: Grouping,
     seed: int,
     skip_unreadable: bool,
     is_default: bool,
@@ -78,10 +78,9 @@ def find(
     splits = (without_unreadable(dataset, canvas) if skip_unreadable else dataset).splits
     records = np.concatenate([records_of(x.images, canvas) for x in splits.values()])
     labels = np.concatenate([x.labels for x in splits.values()])
-    named = [name for x in splits.values() for name in groups_in_table(x.images)]
-    matched = [name for x in splits.values() for name in groups_by_pattern(x.images, pattern)]
-    ground, same = Ground(records["footprint"]), copies.picture_numbers(records, labels)[0]
-    groups = group_numbers(same, ground.clusters(ground.places, 1 / FOLDS), named, matched)
+    groups = Groups([x.images for x in splits.values()], records["footprint"], grouping).numbers(
+        np.arange(len(labels)), copies.picture_numbers(records, labels)[0], 1 / FOLDS
+    )
     if len(np.unique(groups)) < _LEAST_GROUPS or len(np.unique(labels)) < 2:
         raise UserError(f"{dataset.source} needs two classes, and {_LEAST_GROUPS} images or groups")
     if (known := copies.among(records["fingerprint"], network.trained_on.fingerprints)).any():

@@ -69,4 +69,4 @@ def main(
         partial.write_bytes(
             pages.render("explanations", title="Explanations", model=model, rows=rows)
         )
-    print(f"Explained {len(rows):,} images: see {out / 'index.html'}")
+    print(f"Pictures explained: {len(rows):,}. See {out / 'index.html'}")

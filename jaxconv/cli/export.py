@@ -17,6 +17,7 @@ def main(
     nodata: float | None = None,
     precision: Literal["float32", "float16", "int8"] = "float32",
     data: str | None = None,
+    skip_unreadable: bool = False,
     overwrite: bool = False,
 ) -> None:
     """Write a model as ONNX, and check the file with onnxruntime.
@@ -28,6 +29,7 @@ def main(
         nodata: It fills this value, and NaN, with the band's training mean. For NaN alone give nan.
         precision: float16 halves the file, and int8, which needs --data, quarters it.
         data: Measure on this what accuracy the file loses.
+        skip_unreadable: Leave out its files that cannot be read.
         overwrite: Replace it even if it is not as export left it.
 
     Examples:
@@ -38,15 +40,25 @@ def main(
 
     if out.suffix.lower() != ".onnx" or out.is_dir():
         raise UserError(f"--out {out}: give the name of an .onnx file")
-    if not data and any(table.table_options.values()):
-        raise UserError("the flags for reading a table need --data")
+    if not data and (skip_unreadable or any(table.table_options.values())):
+        raise UserError("the flags for reading data need --data")
     check_outside(out := local_path(out), filter(Path.is_file, [local_path(model)]))
     dataset = jaxconv.data.open_dataset(data, **table.table_options) if data else None
+    classifier = jaxconv.load(model)
+    if dataset and skip_unreadable:
+        dataset = jaxconv.data.without_unreadable(dataset, classifier.preprocessing.canvas)
     result = jaxconv.export(
-        model, out, dataset, resize=resize, nodata=nodata, precision=precision, overwrite=overwrite
+        classifier,
+        out,
+        dataset,
+        resize=resize,
+        nodata=nodata,
+        precision=precision,
+        overwrite=overwrite,
     )
-    agreement = f"; onnxruntime agrees with jaxconv to {result.difference:.1e} on noise"
-    print(f"Wrote {out} ({out.stat().st_size / 1e3:,.0f} kB){agreement * (precision != 'int8')}")
+    print(f"Wrote {out} ({out.stat().st_size / 1e3:,.0f} kB)")
+    if precision != "int8":  # whose ranges are not for noise
+        print(f"On noise, onnxruntime agrees with jaxconv to {result.difference:.1e}")
     if result.original and result.exported:
         same = (result.original.predicted == result.exported.predicted).mean()
         change = in_points(*paired_difference(result.exported, result.original))

@@ -51,13 +51,15 @@ def main(
         overwrite=overwrite,
     )
     rows = [
-        (x["class"], x["number"], f"{x['pixels']:,}", f"{x['share']:.1%}", _square_km(x["km2"]))
+        (
+            x["class"],
+            x["number"],
+            f"{x['pixels']:,}",
+            f"{x['share']:.1%}",
+            "-" if x["km2"] is None else f"{x['km2']:,.4f}",
+        )
         for x in result.areas()
         if x["pixels"]
     ]
     print_table(["class", "number", "pixels", "share", "km2"], rows)
     print(f"Wrote {out}, with {out.stem}.csv and {out.stem}.png beside it")
-
-
-def _square_km(area: float | None) -> str:
-    return "-" if area is None else f"{area:,.{2 if area >= 1 else 6}f}"

@@ -17,6 +17,7 @@ def main(
     model: str | None = None,
     image_size: int | None = None,
     group_pattern: str | None = None,
+    group_blocks: float | None = None,
     seed: int = 0,
     skip_unreadable: bool = False,
     overwrite: bool = False,
@@ -29,6 +30,7 @@ def main(
         model: Whose features to use, in place of ConvNeXt's. Best one of other labels.
         image_size: By default twice the images' own, from 64 to 224. Half is four times as fast.
         group_pattern: As for `jaxconv train`: a wrong label on a whole video is then found too.
+        group_blocks: Likewise, in metres.
         skip_unreadable: Leave out files that cannot be read.
         overwrite: Replace the two files even if they are not as suspects left them.
 
@@ -45,6 +47,7 @@ def main(
         model,
         image_size=image_size,
         group_pattern=group_pattern,
+        group_blocks=group_blocks,
         seed=seed,
         skip_unreadable=skip_unreadable,
     )

@@ -11,16 +11,14 @@ from jaxconv.console import note
 from jaxconv.data import scales
 from jaxconv.data.canvas import Canvas
 from jaxconv.data.dataset import Dataset, Split
-from jaxconv.data.footprints import Ground
-from jaxconv.data.groups import group_numbers, groups_by_pattern, groups_in_table
+from jaxconv.data.groups import BY_DEFAULT, Grouping, Groups
 from jaxconv.data.holdout import HELD_OUT, Holdout, validation_mask
-from jaxconv.data.images import Images
 from jaxconv.data.inventory import Comparison
 from jaxconv.data.loader import Loader
 from jaxconv.data.preprocessing import Preprocessing
 from jaxconv.data.record import TrainingRecord
 from jaxconv.data.sampling import in_order, prefetched, spread
-from jaxconv.data.screening import OR_ANY_SCALE, names_of, note_unsuited_sizes
+from jaxconv.data.screening import OR_ANY_SCALE, note_unsuited_sizes
 from jaxconv.data.survey import survey
 from jaxconv.errors import UserError, first_few
 from jaxconv.parallel.peers import ALONE, Peers
@@ -39,6 +37,7 @@ class Examples:
         records: the survey of the images that are trained on, from which all statistics come.
         trained_on: those images, and all that the starting weights have learned.
         learned: for val and test, a mask of the images that are copies of such.
+        fingerprints: of those two splits.
         identity: what must not change while a run is under way.
     """
 
@@ -47,6 +46,7 @@ class Examples:
     records: np.ndarray
     trained_on: TrainingRecord
     learned: dict[str, np.ndarray]
+    fingerprints: dict[str, np.ndarray]
     held_out: bool
     identity: dict[str, Any]
 
@@ -86,7 +86,7 @@ def read_examples(
     *,
     skip_unreadable: bool = False,
     any_scale: bool = False,
-    allow_overlap: bool = False,
+    grouping: Grouping = BY_DEFAULT,
     known_classes: bool = False,
     split_rule: int = SPLIT_RULE,
     peers: Peers = ALONE,
@@ -134,61 +134,58 @@ def read_examples(
     pictures = {name: compared.pictures[compared.rows_of(name)] for name in names}
     records = {name: compared.records[compared.rows_of(name)] for name in names}
     learned = {name: inherited.knows(splits[name].images, records[name]) for name in names}
-    ground = Ground(compared.records["footprint"])
-    places = {name: ground.places[compared.rows_of(name)] for name in names}
-    minds_overlap = split_rule > 2 and not allow_overlap
+    rows = {name: np.flatnonzero(compared.rows_of(name)) for name in names}
+    grouping = grouping if split_rule > 2 else Grouping(allows_overlap=True)
+    groups = Groups([splits[x].images for x in names], compared.records["footprint"], grouping)
     if holdout:
-        train, groups = splits["train"], pictures["train"]
+        train, same = splits["train"], pictures["train"]
         if split_rule == 1:
             digests = records["train"]["digest"]
             mask = validation_mask(holdout, train.labels, digests, digests, None)
         else:
-            areas = np.full(len(train), -1)
-            if minds_overlap or holdout.block_side:
-                areas = _areas(ground, places["train"], holdout, train.images)
-            named = groups_in_table(train.images), groups_by_pattern(train.images, holdout.pattern)
-            groups = group_numbers(groups, areas, *named)
-            mask = validation_mask(
-                holdout, train.labels, pictures["train"], groups, learned["train"]
-            )
+            numbers = groups.numbers(rows["train"], same, holdout.share)
+            mask = validation_mask(holdout, train.labels, same, numbers, learned["train"])
         if split_rule > 2:  # a table's groups and the tiles' places are no part of the digests
             identity["holdout"] = f"{mask.sum():,} images ({zlib.crc32(mask.data):08x})"
-        for name, rows in (("val", mask), ("train", ~mask)):
-            splits[name] = train.take(np.flatnonzero(rows))
-            for by_split in (pictures, records, learned, places):
-                by_split[name] = by_split["train"][rows]
+        for name, part in (("val", mask), ("train", ~mask)):
+            splits[name] = train.take(np.flatnonzero(part))
+            for by_split in (pictures, records, learned, rows):
+                by_split[name] = by_split["train"][part]
 
     record = TrainingRecord.of(records["train"], canvas).inheriting(inherited)
     del learned["train"]
     for name in learned:
         learned[name] |= np.isin(pictures[name], pictures["train"])
-        touching = ground.touching(places[name], places["train"]) & ~learned[name]
-        if (
-            minds_overlap and touching.any()
-        ):  # the record has them too, so that no score counts them
-            note(
-                f"{touching.sum():,} tiles of {name} overlap training tiles, and count as their "
-                "copies unless --allow-overlap is given"
-            )
-            learned[name] |= touching
-            record = record.inheriting(TrainingRecord(records[name]["fingerprint"][touching]))
+        if (tied := _tied(name, groups, rows, ~learned[name])).any():
+            learned[name] |= tied  # and in the record, so that no later score counts them
+            record = record.inheriting(TrainingRecord(records[name]["fingerprint"][tied]))
         _say_overlap(name, learned[name])
         if record.levels is not None and not any_scale and split_rule > 1 and name in names:
             _check_scale(name, splits[name], records[name], record.levels, canvas)
     return Examples(
-        list(dataset.classes), splits, records["train"], record, learned, bool(holdout), identity
+        list(dataset.classes),
+        splits,
+        records["train"],
+        record,
+        learned,
+        fingerprints={name: records[name]["fingerprint"].copy() for name in learned},
+        held_out=bool(holdout),
+        identity=identity,
     )
 
 
-def _areas(ground: Ground, places: np.ndarray, holdout: Holdout, images: Images) -> np.ndarray:
-    if not holdout.block_side:
-        return ground.clusters(places, holdout.share)
-    if len(lost := np.flatnonzero(places < 0)):
-        raise UserError(
-            f"--group-blocks needs GeoTIFFs with places of their own, and {names_of(images, lost)} "
-            "have none"
+def _tied(name: str, groups: Groups, rows: dict[str, np.ndarray], among: np.ndarray) -> np.ndarray:
+    """A mask of the images that share a group or ground with training images."""
+    sharing = among & groups.sharing(rows[name], rows["train"])
+    overlapping = among & ~sharing & groups.overlapping(rows[name], rows["train"])
+    if sharing.any():
+        note(f"{sharing.sum():,} images of {name} have groups of train, and count as copies")
+    if overlapping.any():
+        note(
+            f"{overlapping.sum():,} tiles of {name} overlap training tiles, and count as their "
+            "copies unless --allow-overlap is given"
         )
-    return ground.blocks(places, holdout.block_side)
+    return sharing | overlapping  # type: ignore[no-any-return]
 
 
 def _say_what_was_found(compared: Comparison, canvas: Canvas) -> None:

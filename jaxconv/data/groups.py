@@ -1,110 +1,102 @@
-"""Images that belong together, and seeded, stratified parts that keep each group whole."""
+"""Images that belong together: by a table's column, by their names, or by their ground."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from jaxconv.console import note
 from jaxconv.data.copies import connected, equal_pairs
+from jaxconv.data.footprints import Ground
 from jaxconv.data.images import Files, Images, source_of
 from jaxconv.errors import UserError
 
-Group = tuple[int, np.ndarray, np.ndarray]
-"""Its number, its classes, and its share of each class's images."""
 
+@dataclass(frozen=True)
+class Grouping:
+    """What makes a group, beside a table's column.
 
-def group_numbers(pictures: np.ndarray, areas: np.ndarray, *names: list[str]) -> np.ndarray:
-    """Joins the tiles of an area, and images that share any of the `names`; else gives `pictures`.
-
-    Copies join only images that have no group: one black frame would otherwise tie all videos.
+    Attributes:
+        pattern: it matches or captures the same in their names, or with a slash in their paths.
+        block_side: their centres lie in one square of so many metres.
+        allows_overlap: else tiles that overlap are one too.
     """
-    keys, alone = [areas, *map(_numbered, names)], -1 - np.arange(len(pictures))
-    links = [equal_pairs(np.where(x < 0, alone, x)) for x in keys if (x >= 0).any()]
-    if not any((first != second).any() for first, second in links):
-        return pictures
-    numbers = connected(len(pictures), links)
-    copies = equal_pairs(np.where(np.bincount(numbers)[numbers] > 1, alone, pictures))
-    return connected(len(pictures), [copies, *links])
+
+    pattern: str | None = None
+    block_side: float | None = None
+    allows_overlap: bool = False
+
+    def __post_init__(self) -> None:
+        try:
+            re.compile(self.pattern or "")
+        except re.error as error:
+            raise UserError(
+                f"--group-pattern {self.pattern} is no regular expression ({error}). "
+                "For all before the last underscore, give '(.*)_'"
+            ) from None
 
 
-def groups_in_table(images: Images) -> list[str]:
-    has_groups = isinstance(source := source_of(images), Files) and source.groups
-    return [*map(images.group, range(len(images)))] if has_groups else [""] * len(images)
+BY_DEFAULT = Grouping()
 
 
-def check_pattern(pattern: str | None) -> None:
-    try:
-        re.compile(pattern or "")
-    except re.error as error:
-        raise UserError(
-            f"--group-pattern {pattern} is no regular expression ({error}). "
-            "For all before the last underscore, give '(.*)_'"
-        ) from None
+class Groups:
+    """Of the images of several splits, numbered in one row."""
+
+    def __init__(self, splits: Sequence[Images], footprints: np.ndarray, how: Grouping) -> None:
+        self.how, self.ground, keys = how, Ground(footprints), []
+        if any(isinstance(files := source_of(x), Files) and files.groups for x in splits):
+            keys.append(_numbered([x.group(i) for x in splits for i in range(len(x))]))
+        if how.pattern or how.block_side:
+            names = [x.name(i) for x in splits for i in range(len(x))]
+        if how.pattern:
+            keys.append(_numbered(_matches(names, how.pattern)))
+        if how.block_side:
+            if self.ground.places[lowest := self.ground.places.argmin()] < 0:
+                raise UserError(
+                    f"--group-blocks needs GeoTIFFs with places of their own, and {names[lowest]} "
+                    "has none"
+                )
+            keys.append(self.ground.blocks(self.ground.places, how.block_side))
+        self.named = _joined(len(footprints), keys)
+
+    def numbers(self, rows: np.ndarray, pictures: np.ndarray, largest_share: float) -> np.ndarray:
+        """A number for each group of some images, or their `pictures` if they have no groups.
+
+        Copies join only images that have no group: one black frame would otherwise tie all videos.
+        """
+        keys = [self.named[rows]]
+        if not (self.how.allows_overlap or self.how.block_side):
+            keys.append(self.ground.clusters(self.ground.places[rows], largest_share))
+        numbers = _joined(len(rows), keys) if (self.ground.places >= 0).any() else keys[0]
+        if not (has_group := np.bincount(numbers)[numbers] > 1).any():
+            return pictures
+        return _joined(len(rows), [numbers, np.where(has_group, -1, pictures)])
+
+    def sharing(self, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
+        """A mask of the `rows` that are in a group with one of the `others`."""
+        return np.isin(self.named[rows], self.named[others])
+
+    def overlapping(self, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
+        touching = self.ground.touching(self.ground.places[rows], self.ground.places[others])
+        return touching & (not self.how.allows_overlap)
 
 
-def groups_by_pattern(images: Images, pattern: str | None) -> list[str]:
-    """What it matches or captures in a file's name, or in its whole path if it has a slash."""
-    if not pattern:
-        return []
-    names = [images.name(index) for index in range(len(images))]
-    names = names if "/" in pattern else [name.rpartition("/")[2] for name in names]
+def _joined(count: int, keys: list[np.ndarray]) -> np.ndarray:
+    """Images that have any key in common get one number. A key of -1 is none."""
+    alone = -1 - np.arange(count)
+    links = [equal_pairs(np.where(key < 0, alone, key)) for key in keys]
+    return connected(count, links) if links else np.arange(count)
+
+
+def _matches(paths: list[str], pattern: str) -> list[str]:
+    names = paths if "/" in pattern else [path.rpartition("/")[2] for path in paths]
     found = [x and "/".join(x.groups("") or [x[0]]) for x in map(re.compile(pattern).search, names)]
     if not any(found):
         raise UserError(f"--group-pattern {pattern} matches none of the names, such as {names[0]}")
     if others := [name for name, match in zip(names, found, strict=True) if not match]:
         note(f"{len(others):,} names do not match the pattern and stand alone, such as {others[0]}")
     return [match or "" for match in found]
-
-
-def held_out_groups(
-    labels: np.ndarray, groups: np.ndarray, fraction: float, seed: int, learned: np.ndarray | None
-) -> np.ndarray:
-    """A mask of about `fraction` of each class, and never all of one."""
-    held, taken = np.zeros(labels.max() + 1), set()
-    candidates = [*_shuffled(labels, groups, seed, learned)]
-
-    def take(number: int, classes: np.ndarray, shares: np.ndarray) -> None:
-        if number not in taken and (held[classes] + shares).max() < 1 - 1e-9:
-            held[classes] += shares
-            taken.add(number)
-
-    for number, classes, shares in candidates:  # each that brings its classes nearer to the aim
-        if shares @ (held[classes] + shares / 2 - fraction) < 0:
-            take(number, classes, shares)
-    for number, classes, shares in sorted(candidates, key=lambda group: group[2].sum()):
-        if 2 * shares[held[classes] == 0].sum() > shares.sum():  # a class of a few large groups
-            take(number, classes, shares)
-    return np.isin(groups, [*taken])
-
-
-def folds_of_groups(
-    labels: np.ndarray, groups: np.ndarray, folds: int, seed: int, learned: np.ndarray | None
-) -> np.ndarray:
-    """Each image's fold, from 1; 0 if it is in none. A group goes where its classes are rarest."""
-    held, totals = np.zeros((folds, labels.max() + 1)), np.zeros(folds)
-    chosen = np.zeros(groups.max() + 1, int)
-    candidates = _shuffled(labels, groups, seed, learned)
-    for number, classes, shares in sorted(candidates, key=lambda group: -group[2].sum()):
-        fold = (held[:, classes] @ shares / shares.sum() + 1e-9 * totals).argmin()
-        held[fold, classes] += shares
-        totals[fold] += shares.sum()
-        chosen[number] = fold + 1
-    return chosen[groups]
-
-
-def _shuffled(
-    labels: np.ndarray, groups: np.ndarray, seed: int, learned: np.ndarray | None
-) -> Iterator[Group]:
-    """Those without an image that the starting weights have learned."""
-    from scipy.sparse import csr_array
-
-    table = csr_array((1 / np.bincount(labels)[labels], (groups, labels)))
-    numbers, first = np.unique(groups, return_index=True)
-    numbers = numbers[np.argsort(np.random.RandomState(seed).permutation(len(labels))[first])]
-    for number in numbers[~np.isin(numbers, [] if learned is None else groups[learned])].tolist():
-        row = slice(*table.indptr[number : number + 2])
-        yield number, table.indices[row], table.data[row]
 
 
 def _numbered(keys: list[str]) -> np.ndarray:

@@ -1,35 +1,30 @@
-"""Seeded, stratified parts of a training set. A picture's copies, by their number, stay together.
+"""Seeded, stratified parts of a training set. A group, or a picture's copies, stay together.
 
 A picture that is `learned`, by the weights that training starts from, stays in training.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from jaxconv.console import note
 from jaxconv.data.copies import equal_pairs
-from jaxconv.data.groups import folds_of_groups, held_out_groups
 from jaxconv.errors import UserError
 
 HELD_OUT = "val, held out from train"
+Group = tuple[int, np.ndarray, np.ndarray]
+"""Its number, its classes, and its share of each class's images."""
 
 
 @dataclass(frozen=True)
 class Holdout:
-    """The part of train that becomes validation data: a `share`, or one `fold` of `folds`.
-
-    Attributes:
-        pattern: names in which it matches the same are a group.
-        block_side: the tiles of a square of so many metres are a group.
-    """
+    """The part of train that becomes validation data: a `share`, or one `fold` of `folds`."""
 
     share: float
     seed: int
     folds: int | None = None
     fold: int | None = None
-    pattern: str | None = None
-    block_side: float | None = None
 
     def mask(
         self,
@@ -126,3 +121,53 @@ def _shuffled_ranks(
     rank = np.empty(len(first), int)
     rank[order] = np.arange(len(first)) - (np.cumsum(sizes) - sizes)[classes[order]]
     return rank[picture], sizes[classes][picture], ~is_learned[picture]
+
+
+def held_out_groups(
+    labels: np.ndarray, groups: np.ndarray, fraction: float, seed: int, learned: np.ndarray | None
+) -> np.ndarray:
+    """A mask of about `fraction` of each class, and never all of one."""
+    held, taken = np.zeros(labels.max() + 1), set()
+    candidates = [*_shuffled_groups(labels, groups, seed, learned)]
+
+    def take(number: int, classes: np.ndarray, shares: np.ndarray) -> None:
+        if number not in taken and (held[classes] + shares).max() < 1 - 1e-9:
+            held[classes] += shares
+            taken.add(number)
+
+    for number, classes, shares in candidates:  # each that brings its classes nearer to the aim
+        if shares @ (held[classes] + shares / 2 - fraction) < 0:
+            take(number, classes, shares)
+    for number, classes, shares in sorted(candidates, key=lambda group: group[2].sum()):
+        if 2 * shares[held[classes] == 0].sum() > shares.sum():  # a class of a few large groups
+            take(number, classes, shares)
+    return np.isin(groups, [*taken])
+
+
+def folds_of_groups(
+    labels: np.ndarray, groups: np.ndarray, folds: int, seed: int, learned: np.ndarray | None
+) -> np.ndarray:
+    """Each image's fold, from 1; 0 if it is in none. A group goes where its classes are rarest."""
+    held, totals = np.zeros((folds, labels.max() + 1)), np.zeros(folds)
+    chosen = np.zeros(groups.max() + 1, int)
+    candidates = _shuffled_groups(labels, groups, seed, learned)
+    for number, classes, shares in sorted(candidates, key=lambda group: -group[2].sum()):
+        fold = (held[:, classes] @ shares / shares.sum() + 1e-9 * totals).argmin()
+        held[fold, classes] += shares
+        totals[fold] += shares.sum()
+        chosen[number] = fold + 1
+    return chosen[groups]
+
+
+def _shuffled_groups(
+    labels: np.ndarray, groups: np.ndarray, seed: int, learned: np.ndarray | None
+) -> Iterator[Group]:
+    """Those without an image that the starting weights have learned."""
+    from scipy.sparse import csr_array
+
+    table = csr_array((1 / np.bincount(labels)[labels], (groups, labels)))
+    numbers, first = np.unique(groups, return_index=True)
+    numbers = numbers[np.argsort(np.random.RandomState(seed).permutation(len(labels))[first])]
+    for number in numbers[~np.isin(numbers, [] if learned is None else groups[learned])].tolist():
+        row = slice(*table.indptr[number : number + 2])
+        yield number, table.indices[row], table.data[row]

@@ -125,7 +125,11 @@ def without_unreadable(dataset: Dataset, canvas: Canvas) -> Dataset:
 def records_of(images: Images, canvas: Canvas) -> np.ndarray:
     found = survey(images, canvas, "Reading")
     if found.faults:
-        raise UserError("\n".join(found.faults.values()))
+        listed = "".join(f"\n  {fault}" for fault in list(found.faults.values())[:10])
+        raise UserError(
+            f"{len(found.faults):,} of the images cannot be used. Mend or remove them, or pass "
+            f"--skip-unreadable:{listed}"
+        )
     return found.records
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxconv.classifier import Classifier
+from jaxconv.data.fingerprints import are_copies
 from jaxconv.data.images import Images
 from jaxconv.errors import reading
 from jaxconv.evaluation import pages, plots
@@ -27,18 +28,24 @@ _WITHOUT_BEARING = {
 
 @dataclass(frozen=True, eq=False)
 class Scores:
-    """For each scored image its name, its class's name, and the rank that a model gave that."""
+    """For each scored image its name, fingerprint and class, and the rank that a model gave that."""
 
     names: np.ndarray
+    fingerprints: np.ndarray
     labels: np.ndarray
     ranks: np.ndarray
 
     @classmethod
-    def of(cls, evaluation: Evaluation, images: Images) -> "Scores":
+    def of(cls, evaluation: Evaluation, images: Images, fingerprints: np.ndarray) -> "Scores":
         names = [images.name(row) for row in evaluation.rows.tolist()]
         labels = np.array([name.encode(errors="replace") for name in evaluation.classes])
         encoded = np.array([name.encode(errors="surrogateescape") for name in names])
-        return cls(encoded, labels[evaluation.labels], evaluation.ranks.astype(np.int32))
+        return cls(
+            encoded,
+            fingerprints[evaluation.rows],
+            labels[evaluation.labels],
+            evaluation.ranks.astype(np.int32),
+        )
 
     def write(self, run: Path) -> None:
         with replacing(run / SCORES) as partial, partial.open("wb") as file:
@@ -50,9 +57,10 @@ class Scores:
             return cls(**stored)
 
     def beside(self, other: "Scores") -> tuple[np.ndarray, np.ndarray]:
-        """Both ranks for the images that they share. With any other label, it is other data."""
+        """Both ranks for the images that they share. Names alone may be those of other data."""
         _, own, theirs = np.intersect1d(self.names, other.names, return_indices=True)
-        is_same = (self.labels[own] == other.labels[theirs]).all()
+        alike = are_copies(self.fingerprints[own], other.fingerprints[theirs])
+        is_same = (self.labels[own] == other.labels[theirs]).all() and 2 * alike.sum() > len(own)
         return (self.ranks[own], other.ranks[theirs]) if is_same else (own[:0], own[:0])
 
 
@@ -111,7 +119,9 @@ class Comparison:
             name: found
             for name, found in values.items()
             if name not in _WITHOUT_BEARING
-            and any((x or None) != (found[0] or None) for x in found)
+            and _differ(
+                [x.settings.get(name) for x in self.entries if x.metrics or name in x.settings]
+            )
         }
         return settings | self._layer_differences()
 
@@ -160,6 +170,11 @@ class Comparison:
             first=self.entries[0].name,
             curves=plots.compared_curves(runs) if runs else None,
         )
+
+
+def _differ(values: list[Any]) -> bool:
+    """A setting that is off is as good as one that is not set."""
+    return any((value or None) != (values[0] or None) for value in values)
 
 
 def _layers_of(classifier: Classifier) -> dict[str, dict[str, Any]]:

@@ -39,7 +39,7 @@ def split_to_score(
         return name, split, learned
     if learned.all() or not learned.any():
         return "all", split, learned
-    note(f"Leaving out {learned.sum():,} images that were trained on; --split train scores all")
+    note(f"Leaving out {learned.sum():,} images that were trained on")
     name = HELD_OUT if learned.mean() >= 0.5 else "all that were not trained on"
     return name, split.take(np.flatnonzero(~learned)), learned[~learned]
 

@@ -23,10 +23,6 @@ _NEEDS = {
     "head_lr_mult": "a new last layer on pretrained weights",
     "decay_mult": "a --weight-decay or --l1 above 0",
     "holdout": "data without a val split, and no --folds",
-    **dict.fromkeys(
-        ("group_column", "group_pattern", "group_blocks"),
-        "--folds, or --holdout without a val split",
-    ),
     "validate_every": "validation data: give --holdout or --val",
     "shift": "a run without --scale-jitter",
 }

@@ -9,7 +9,7 @@ import tyro
 
 from jaxconv.data.cache import as_bytes
 from jaxconv.data.canvas import Fit, as_size
-from jaxconv.data.groups import check_pattern
+from jaxconv.data.groups import Grouping
 from jaxconv.errors import UserError, flag
 from jaxconv.parallel import LayoutName
 from jaxconv.table_options import TableOptions
@@ -122,9 +122,9 @@ class TrainConfig(CommonConfig, TableOptions):
     fold: int | None = None
     """Train only this fold, from 1."""
     group_pattern: str | None = None
-    """Files in whose names this regular expression matches the same stay on one side: '(.*)_'."""
+    """Files in whose names this regular expression matches the same are a group: '(.*)_'."""
     group_blocks: float | None = None
-    """Hold out whole squares of ground, so many metres a side."""
+    """The tiles in a square of ground, so many metres a side, are a group."""
     allow_overlap: bool | None = unset(False)
     """Let georeferenced tiles be scored although they overlap training tiles."""
     validate_every: int | None = unset(rule="about 20 times; each epoch if choices depend on it")
@@ -196,7 +196,7 @@ class TrainConfig(CommonConfig, TableOptions):
             object.__setattr__(self, name, _checked(name, value, kinds[name]))
         object.__setattr__(self, "filled_in", tuple(map(tuple, self.filled_in)))
         as_bytes(self.cache_size)
-        check_pattern(self.group_pattern)
+        Grouping(self.group_pattern)
         if self.steps and self.epochs:
             raise UserError("give --steps or --epochs, not both")
         if self.scale_jitter and (

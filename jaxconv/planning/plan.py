@@ -15,6 +15,7 @@ import optax
 from jaxconv import training
 from jaxconv.data.augmentation import Augmentation
 from jaxconv.data.cache import as_bytes
+from jaxconv.data.groups import Grouping
 from jaxconv.data.preprocessing import Preprocessing
 from jaxconv.errors import UserError
 from jaxconv.files import local_path
@@ -67,7 +68,7 @@ class Plan:
     splits: Splits
     skip_unreadable: bool
     any_scale: bool
-    allow_overlap: bool
+    grouping: Grouping
 
     optimizer: Optimizer | optax.GradientTransformation
     loss: training.Loss
@@ -154,7 +155,7 @@ def make_plan(
         splits=splits,
         skip_unreadable=choose("skip_unreadable"),
         any_scale=choose("any_scale"),
-        allow_overlap=choose("allow_overlap"),
+        grouping=Grouping(*map(choose, ("group_pattern", "group_blocks", "allow_overlap"))),
         optimizer=optimizer,
         loss=loss,
         has_own_loss=own_loss is not None,

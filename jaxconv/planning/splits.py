@@ -25,9 +25,7 @@ def plan_splits(choose: Choices, dataset: Dataset, needs_validation: bool) -> Sp
     sizes: dict[str, int] = {name: len(dataset.splits[name]) for name in read}
     wants_holdout = "test" not in read or needs_validation or choose.config.holdout
     if "val" in read or not wants_holdout:
-        del choose.made["group_column"]  # which counts as read
         return Splits(read, None, sizes)
-    share, groups = 1 / folds if folds else choose("holdout"), ("group_pattern", "group_blocks")
-    holdout = Holdout(share, choose("seed"), folds, fold, *map(choose, groups))
+    holdout = Holdout(1 / folds if folds else choose("holdout"), choose("seed"), folds, fold)
     held = round(sizes["train"] * holdout.share)
     return Splits(read, holdout, sizes | {"train": max(sizes["train"] - held, 1), "val": held})

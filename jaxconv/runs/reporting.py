@@ -69,7 +69,7 @@ def write_report(
     )
     with replacing(folder.report) as partial:
         partial.write_bytes(page)
-    Scores.of(result, images).write(folder.path)
+    Scores.of(result, images, examples.fingerprints[examples.scored[0]]).write(folder.path)
 
 
 def totals(plan: Plan, history: History, source: str) -> dict[str, Any]:

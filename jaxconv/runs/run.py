@@ -73,7 +73,7 @@ def run(
             start.trained_on,
             skip_unreadable=draft.skip_unreadable,
             any_scale=draft.any_scale,
-            allow_overlap=draft.allow_overlap,
+            grouping=draft.grouping,
             known_classes=bool(start.source) and not draft.network.new_layers,
             split_rule=folder.split_rule,
             peers=joined(),

@@ -13,7 +13,7 @@ from jaxconv.data import open_dataset
 from jaxconv.data.bands import Bands
 from jaxconv.data.canvas import Canvas
 from jaxconv.data.decoding import read_file
-from jaxconv.data.groups import folds_of_groups, held_out_groups
+from jaxconv.data.holdout import folds_of_groups, held_out_groups
 from jaxconv.data.picture import Picture
 from jaxconv.models import ConvNet
 from jaxconv.models.layers import Dense
@@ -77,8 +77,14 @@ def test_groups_by_a_pattern_or_a_column(tmp_path):
     ]:
         with pytest.raises(UserError, match=message):
             planned(root, **how)
-    with pytest.raises(UserError, match="--group-pattern would have no effect"):
-        planned({"train": blobs(), "val": blobs(seed=1)}, group_pattern="a")
+
+
+def test_a_given_split_is_scored_without_the_groups_of_train(tmp_path):
+    write_folders(tmp_path / "train", *blobs(20))
+    write_folders(tmp_path / "test", *blobs(30, seed=1))
+    examples = planned(tmp_path, group_pattern=r"^\d\d")[1]
+    scored = np.array(names(examples.splits["test"]), int)[~examples.learned["test"]]
+    assert sorted(scored) == list(range(20, 30))
 
 
 @pytest.fixture(scope="module")

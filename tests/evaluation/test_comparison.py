@@ -51,11 +51,12 @@ def test_with_data_no_image_counts_that_any_has_learned(runs, tmp_path, command)
     assert json.loads(command("compare", first, tmp_path, *flags))["runs"][1]["gain"] == 0
 
 
-def test_the_same_names_with_other_labels_are_not_paired(runs, tmp_path):
+@pytest.mark.parametrize("other", ["labels", "fingerprints"])
+def test_the_same_names_in_other_data_are_not_paired(runs, tmp_path, other):
     run = shutil.copytree(runs[1], tmp_path / "run")
     with np.load(run / "scores.npz") as stored:
         arrays = dict(stored)
-    np.savez(run / "scores.npz", **arrays | {"labels": arrays["labels"][::-1]})
+    np.savez(run / "scores.npz", **arrays | {other: arrays[other][::-1]})
     assert jaxconv.compare([runs[1], run]).rows()[1]["paired"] == 0
 
 

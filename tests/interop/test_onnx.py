@@ -14,7 +14,7 @@ from jaxconv.data.canvas import Canvas
 from jaxconv.interop.caffe.inputs import BGR
 from jaxconv.models import ConvNet, table
 from jaxconv.models.layers import AdaptivePool, AvgPool, Conv, Dense, Dropout, ReLU, Sigmoid, Tanh
-from tests.helpers import assert_close, blobs, random_classifier, scenes
+from tests.helpers import assert_close, blobs, random_classifier, scenes, write_folders
 from tests.interop import reference
 
 OTHERS = (
@@ -132,6 +132,13 @@ def test_smaller_precisions_are_smaller_and_measured(tmp_path):
     assert [round(sizes["float32"] / size) for size in sizes.values()] == [1, 2, 4]
     with pytest.raises(jaxconv.UserError, match="give --data"):
         jaxconv.export(classifier, tmp_path / "m.onnx", precision="int8")
+
+
+def test_unreadable_pictures_may_be_left_out_of_the_measurement(tmp_path, command):
+    random_classifier(SMALL, 12, classes=["ant", "bee", "cat"]).save(tmp_path / "model")
+    (write_folders(tmp_path / "data", *blobs(6)) / "cat/empty.png").touch()
+    flags = "--out", tmp_path / "m.onnx", "--data", tmp_path / "data", "--skip-unreadable"
+    assert "on 6 images" in command("export", tmp_path / "model", *flags)
 
 
 def test_weights_beyond_a_files_limit_go_beside_it(tmp_path, monkeypatch, capsys):

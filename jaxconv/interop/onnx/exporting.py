@@ -60,7 +60,7 @@ def export(
     graph = _graph_of(onnx, classifier, inputs, precision == "float16")
     if graph.is_large and precision == "int8":
         raise UserError("int8 is made from a float32 file of up to 2 GB: use --precision float16")
-    files = [path, path.with_name(f"{path.name}.data")][: 1 + graph.is_large]
+    files = [path, path.with_name(f"{path.name}.data")] if graph.is_large else [path]
     outputs.check(*files)
     path.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=".export", dir=path.parent) as scratch, ExitStack() as stack:

@@ -77,11 +77,11 @@ class Inputs:
             "then_crop": preprocessing.crop,
             "crop_offset": np.add(preprocessing.centre, canvas.offset).tolist(),
         }
+        entropy = "; entropy is in 32nds of a bit" if ENTROPY in canvas.bands.sources else ""
         facts: dict[str, Any] = {
             "resize": "in the graph" if self.resize else rule,
             "bands": {canvas.bands.names[i]: canvas.bands.sources[i] for i in self.supplied},
-            "pixels": f"the file's own {canvas.depth} values, as float32"
-            + "; entropy is in 32nds of a bit" * (ENTROPY in canvas.bands.sources),
+            "pixels": f"the file's own {canvas.depth} values, as float32{entropy}",
             "nodata": None if self.nodata is None else str(self.nodata),
         }
         return {name: json.dumps(value) for name, value in facts.items()}
