@@ -17,7 +17,8 @@ from jaxconv.data.footprints import METRES_PER_DEGREE
 from jaxconv.data.picture import Picture, either
 from jaxconv.errors import UserError, needs_extra, reading
 
-_WINDOW_BYTES, _GDAL_CACHE_BYTES = 48 << 20, 192 << 20
+_WINDOW_BYTES, _GDAL_CACHE_BYTES = 12 << 20, 32 << 20
+_TALLEST_BLOCK = 1024
 _EQUAL_AREA = "EPSG:6933"
 
 
@@ -79,10 +80,11 @@ class Scene:
 
     @property
     def window_shape(self) -> tuple[int, int]:
-        """Powers of two, as a file's blocks are. A file in strips is read over its whole width."""
+        """Whole blocks of the file, so that none is decoded twice. A strip has the whole width."""
         pixels = _WINDOW_BYTES // (self.count * np.dtype(self.file.dtypes[0]).itemsize)
-        columns = max(power_of_two_within(isqrt(pixels)), self.file.block_shapes[0][1])
-        return power_of_two_within(pixels // columns), columns
+        height, width = self.file.block_shapes[0]
+        columns = max(power_of_two_within(isqrt(pixels)), width)
+        return max(power_of_two_within(pixels // columns), min(height, _TALLEST_BLOCK)), columns
 
     def read(self, rows: slice, columns: slice) -> Picture:
         window = (rows.start, rows.stop), (columns.start, columns.stop)

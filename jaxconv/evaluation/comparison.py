@@ -28,7 +28,7 @@ _WITHOUT_BEARING = {
 
 @dataclass(frozen=True, eq=False)
 class Scores:
-    """For each scored image its name, fingerprint and class, and the rank that a model gave that."""
+    """Each scored image's name, fingerprint and class, and the rank that a model gave that."""
 
     names: np.ndarray
     fingerprints: np.ndarray
