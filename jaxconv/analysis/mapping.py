@@ -142,8 +142,7 @@ class _Patches:
         step, canvas = self.step, self.preprocessing.canvas
         part = _cut(window, np.s_[-rows.start % step :: step, -columns.start % step :: step])
         if part.size:
-            unscaled = replace(canvas, size=part.shape[:2], scaled_to=None)
-            pixels = unscaled.prepare(
+            pixels = canvas.prepare_unscaled(
                 Picture.of(part), str(self.scene.path), self.preprocessing.mean
             )
             place = self.preview[-(-rows.start // step) :, -(-columns.start // step) :]
@@ -199,6 +198,6 @@ def _check_like_training(classifier: Classifier, scene: Scene, down: Axis, acros
 
 def _levels_of(patch: Picture, canvas: Canvas, name: str) -> np.ndarray:
     """The mean and deviation of each band that is read, without its missing pixels."""
-    unscaled = replace(canvas, size=patch.pixels.shape[:2], scaled_to=None)
-    pixels = np.ma.masked_invalid(unscaled.prepare(patch, name, None)[..., canvas.bands.measured])
+    prepared = canvas.prepare_unscaled(patch, name, None)
+    pixels = np.ma.masked_invalid(prepared[..., canvas.bands.measured])
     return np.ma.array([pixels.mean((0, 1)), pixels.std((0, 1))]).filled(0)  # type: ignore[no-any-return]

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from math import prod
 from typing import Any, Literal
@@ -73,6 +73,13 @@ class Canvas:
         return self.bands.add_computed(
             resize(pixels, self.size, self.fit, self.interpolation, self.scaled_to), self.depth
         )
+
+    def prepare_unscaled(
+        self, picture: Picture, name: str, fill: Sequence[float] | None
+    ) -> np.ndarray:
+        """As `prepare`, at the picture's own size."""
+        unscaled = replace(self, size=picture.pixels.shape[:2], scaled_to=None)
+        return unscaled.prepare(picture, name, fill)
 
     def _shrunk(self, picture: Picture, fill: Sequence[float] | None) -> np.ndarray:
         """Converted strip by strip, since filling a scene at once takes several copies of it."""

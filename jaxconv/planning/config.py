@@ -196,7 +196,7 @@ class TrainConfig(CommonConfig, TableOptions):
             object.__setattr__(self, name, _checked(name, value, kinds[name]))
         object.__setattr__(self, "filled_in", tuple(map(tuple, self.filled_in)))
         as_bytes(self.cache_size)
-        Grouping(self.group_pattern)
+        Grouping(self.group_pattern)  # refuses a faulty pattern
         if self.steps and self.epochs:
             raise UserError("give --steps or --epochs, not both")
         if self.scale_jitter and (

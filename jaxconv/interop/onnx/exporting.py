@@ -118,9 +118,8 @@ def _batches(classifier: Classifier, inputs: Inputs, images: Images) -> Iterator
             canvases = preprocessing.cropped(classifier.canvases(images, rows))
             return canvases[..., inputs.supplied].astype(np.float32, order="C")
         picture = images.read(int(rows[0]), replace(canvas.hints, side=0))
-        whole = replace(canvas, size=picture.pixels.shape[:2], scaled_to=None)
-        bands = whole.prepare(picture, images.name(int(rows[0])), preprocessing.mean)
-        pixels = np.zeros((1, *whole.size, canvas.bands.in_file), np.float32)
+        bands = canvas.prepare_unscaled(picture, images.name(int(rows[0])), preprocessing.mean)
+        pixels = np.zeros((1, *bands.shape[:2], canvas.bands.in_file), np.float32)
         pixels[0][..., canvas.bands.read] = bands[..., canvas.bands.measured]
         return pixels
 
